@@ -1,0 +1,26 @@
+"""The algorithms, a file to a family. Each states only its difference from FedAvg."""
+
+from fedlib.algorithms.base import FedAvg
+from fedlib.algorithms.drift import FedNova, Scaffold
+from fedlib.algorithms.harmofl import HarmoFL
+from fedlib.algorithms.logits import FedLC, FedRS
+from fedlib.algorithms.moon import Moon
+from fedlib.algorithms.regularised import FedDyn, FedProx
+from fedlib.algorithms.server import FedAdam, FedAvgM, FedYogi
+from fedlib.errors import InputError
+from fedlib.specs import build
+
+ALL = (
+    *(FedAvg, FedDyn, FedRS, Scaffold, FedLC, FedAvgM),
+    *(FedProx, Moon, HarmoFL, FedNova, FedAdam, FedYogi),
+)
+BY_NAME = {kind().name: kind for kind in ALL}
+
+
+def resolve(algorithm: FedAvg | str) -> FedAvg:
+    """An algorithm, or its name with any settings: "feddyn:alpha=0.1"."""
+    if isinstance(algorithm, str):
+        return build(algorithm, BY_NAME, "algorithm")
+    if not isinstance(algorithm, FedAvg):
+        raise InputError(f"algorithm must be an instance, like fl.FedAvg(), not {algorithm!r}")
+    return algorithm

@@ -1,0 +1,65 @@
+"""Algorithms that pull each client towards the global weights."""
+
+import warnings
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedlib.algorithms.base import Client, FedAvg, Server, Tensors, Terms
+from fedlib.errors import check_number
+from fedlib.replica import Snapshot
+
+
+@dataclass(frozen=True)
+class FedProx(FedAvg):
+    """g ← g + μ(u − w).
+
+    Li et al., "Federated Optimization in Heterogeneous Networks".
+    """
+
+    mu: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_number("mu", self.mu, "[0, inf)")
+
+    def begin(self, client: Client, server: Server) -> Terms:
+        return {"anchor": server.weights}
+
+    def correct(self, gradient: Tensor, weights: Tensor, terms: Terms) -> None:
+        gradient.add_(weights - terms["anchor"], alpha=self.mu)
+
+
+@dataclass(frozen=True)
+class FedDyn(FedAvg):
+    """g ← g + α_i(u − w + h_i) with α_i = α/(K·q_i); h_i ← h_i + u_i − w; w ← ū + mean of all h.
+
+    ū, the round's unweighted mean, is the model that is scored.
+    Acar et al., "Federated Learning Based on Dynamic Regularization".
+    """
+
+    alpha: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_number("alpha", self.alpha, "(0, inf)")
+
+    def begin(self, client: Client, server: Server) -> Terms:
+        pull = self.alpha / (server.clients * client.share)
+        if pull * server.recipe.learning_rate > 1:
+            warnings.warn("FedDyn is unstable on the smallest clients: lower alpha", stacklevel=1)
+        return {"pull": pull, "anchor": server.weights - client.state.get("h", 0)}
+
+    def correct(self, gradient: Tensor, weights: Tensor, terms: Terms) -> None:
+        gradient.addcmul_(weights - terms["anchor"], terms["pull"])
+
+    def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
+        drift = trained.weights - server.weights
+        client.state["h"] = drift + client.state.get("h", 0)
+        return {"drift": drift}
+
+    def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
+        server.state["mean"] = server.weights + sums["drift"] / server.cohort
+        server.state["h"] = server.state.get("h", 0) + sums["drift"] / server.clients
+        return server.state["mean"] + server.state["h"]
+
+    def scored(self, server: Server) -> Tensor:
+        return server.state["mean"]

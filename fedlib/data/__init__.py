@@ -1,0 +1,1 @@
+"""Data sets, ways to split them, and the federations that result."""

@@ -1,0 +1,1 @@
+"""Fingerprints of federations, and the choice of an algorithm from them."""

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+# Before tqdm is imported, which is when it reads this.
+os.environ["TQDM_DISABLE"] = "1"
+os.environ["MPLBACKEND"] = "agg"
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    for name in ("DATA", "RESULTS", "CACHE"):
+        monkeypatch.setenv(f"FEDLIB_{name}", str(tmp_path / f"fedlib-{name.lower()}"))
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param

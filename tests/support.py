@@ -1,0 +1,115 @@
+"""Small federations and models, and a plain PyTorch loop to hold the engine against."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fedlib as fl
+from fedlib.engine.feed import Feed
+from fedlib.engine.probe import initial_model
+from fedlib.engine.rounds import Resources, Simulation
+
+
+def blobs(sizes=(23, 9, 40, 5), classes=3, shape=(2, 6, 6), seed=0):
+    """Learnable float images on unequal clients, the second of which lacks a class."""
+    rng = np.random.default_rng(seed)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    y = np.arange(len(owners) + 60) % classes
+    y[: len(owners)][owners == 1] %= classes - 1
+    x = rng.normal(size=(classes, *shape))[y] + rng.normal(size=(len(y), *shape)) + 1
+    train = len(owners)
+    data = fl.Dataset(x[:train], y[:train], x[train:], y[train:])
+    return fl.Federation(data, fl.partition.ById(owners))
+
+
+def normed(classes):
+    """Smooth, so that rounding cannot flip a ReLU and grow."""
+    return nn.Sequential(
+        *(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()),
+        *(nn.Linear(64, 8), nn.Tanh(), nn.Linear(8, classes)),
+    )
+
+
+def dropping(classes):
+    return nn.Sequential(*normed(classes)[:4], nn.Dropout(0.3), *normed(classes)[4:])
+
+
+def small_recipe(**changes):
+    settings = {"model": normed, "rounds": 3, "local_epochs": 2, "batch_size": 8}
+    return fl.Recipe(**settings | {"precision": "float32"} | changes)
+
+
+def assert_same_model(a, b, tolerance=2e-5):
+    torch.testing.assert_close(a.state_dict(), b.state_dict(), atol=tolerance, rtol=10 * tolerance)
+
+
+def cross_entropy_gradient(local, x, y, **_):
+    F.cross_entropy(local(x), y).backward()
+
+
+def plain_loop(federation, recipe, seed=0, gradient=cross_entropy_gradient, after=None):
+    """One client at a time with torch.optim.SGD. Only the random draws are the library's."""
+    data, feed = federation.dataset, Feed(federation, recipe, torch.device("cpu"))
+    draws = Simulation(federation, fl.FedAvg(), recipe, seed, Resources("cpu"))
+    x, y = torch.tensor(data.x_train), torch.tensor(data.y_train)
+    server = initial_model(recipe, data, seed)
+    for round_ in range(1, recipe.rounds + 1):
+        cohort, locals_ = draws.cohort(round_), {}
+        for client in cohort:
+            local = locals_[client] = copy.deepcopy(server).train()
+            optimiser = torch.optim.SGD(
+                local.parameters(),
+                recipe.rate(round_),
+                momentum=recipe.momentum,
+                weight_decay=recipe.weight_decay,
+            )
+            for batch in feed.batches(seed, round_, client):
+                optimiser.zero_grad()
+                rows = batch[:, 0]
+                gradient(local, x[rows], y[rows], client=client, server=server, round_=round_)
+                if recipe.clip_norm:
+                    nn.utils.clip_grad_norm_(local.parameters(), recipe.clip_norm)
+                optimiser.step()
+        if after:
+            after(locals_)
+        shares = federation.sizes[cohort] / federation.sizes[cohort].sum()
+        merged = {}
+        for name, value in server.state_dict().items():
+            values = [local.state_dict()[name] for local in locals_.values()]
+            mean = sum(share * v for share, v in zip(shares, values, strict=True))
+            merged[name] = mean if value.is_floating_point() else max(values)
+        server.load_state_dict(merged)
+    return server.eval()
+
+
+class Scalar(nn.Module):
+    """One weight u. A sample is (k, b), and the first output is the loss k(u − b)²/2."""
+
+    def __init__(self, classes=2):
+        super().__init__()
+        self.u = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return (x[:, :1] * (self.u - x[:, 1:]).square() / 2).expand(-1, 2)
+
+
+def on_the_fixture(kind, rounds, momentum=0.0, device="cpu", **settings):
+    """The server's w on three scalar quadratics whose joint optimum is 2.56."""
+
+    @dataclass(frozen=True)
+    class Quadratic(kind):
+        def loss(self, model, x, y, terms):
+            return model(x)[:, 0].mean()
+
+    owners = np.repeat([0, 1, 2], [1, 2, 5])
+    x, y = np.array([[1.0, 0], [2, 1], [4, 3]])[owners], np.arange(8) % 2
+    federation = fl.Federation(fl.Dataset(x, y, x, y), fl.partition.ById(owners))
+    recipe = fl.Recipe(Scalar, rounds, 5, 8, 0.05, momentum, weight_decay=0, clip_norm=None)
+    with Simulation(federation, Quadratic(**settings), recipe, 0, Resources(device)) as simulation:
+        for _ in range(rounds):
+            simulation.train_round()
+        return simulation.server.weights.item()
