@@ -30,12 +30,10 @@ Case = tuple[Federation, Recipe]
 # A model and its image size, then samples and rounds at full and at partial participation.
 SIZES: dict[str, list[tuple[str, int | None, tuple[int, int], tuple[int, int]]]] = {
     "study": [
-        ("cnn:width=16", 16, (1500, 30), (3000, 40)),
-        ("cnn:width=16", 16, (1500, 30), (3000, 40)),
+        ("cnn:width=16", 16, (1500, 30), (3000, 50)),
         ("mlp:width=64", 8, (2500, 60), (5000, 60)),
     ],
     "paper": [
-        ("cnn", None, (5000, 60), (5000, 60)),
         ("cnn", None, (5000, 60), (5000, 60)),
         ("small-cnn", None, (5000, 60), (5000, 60)),
     ],
@@ -51,7 +49,7 @@ def design(scale: str = "study") -> list[Case]:
         rng = np.random.default_rng(seed)
         # Shifted from split to split, so that every count of clients meets every recipe.
         clients = CLIENTS[(seed + seed // 4 + seed // 48) % 4]
-        model, side, *work = SIZES[scale][rng.integers(3)]
+        model, side, *work = SIZES[scale][rng.integers(2)]
         size, rounds = work[participation < 1]
         classes = 10
         if rng.random() < 0.25 and clients > 5:
