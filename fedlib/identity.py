@@ -9,8 +9,11 @@ import dataclasses
 import functools
 import hashlib
 import json
+import logging
+import re
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,7 +36,7 @@ def array_digest(*arrays: np.ndarray) -> str:
     return sha.hexdigest()[:20]
 
 
-def describe(value: Any, inside: tuple[int, ...] = ()) -> Any:
+def describe(value: Any, seen: dict[int, tuple[Any, Any]] | None = None) -> Any:
     """A JSON value that stands for `value`."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -41,9 +44,14 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> Any:
         return int(value)
     if value is None or isinstance(value, int | float | str):
         return value
-    if id(value) in inside:
-        return "cycle"
-    part = functools.partial(describe, inside=(*inside, id(value)))
+    seen = {} if seen is None else seen
+    if id(value) not in seen:
+        seen[id(value)] = value, "cycle"  # holding the value keeps its id from being reused
+        seen[id(value)] = value, _describe(value, functools.partial(describe, seen=seen))
+    return seen[id(value)][1]
+
+
+def _describe(value: Any, part: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         items = [part(item) for item in value]
         return items if len(items) <= 32 else digest(items)
@@ -58,10 +66,10 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> Any:
         return part(value.tolist()) if value.dtype == object else array_digest(value)
     if isinstance(value, types.ModuleType):
         return value.__name__
-    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-        if _known(value.__module__ or "builtins"):
-            return [value.__qualname__, part(getattr(value, "__wrapped__", None))]
-    elif dataclasses.is_dataclass(value) and _known(type(value).__module__):
+    if isinstance(value, type | types.FunctionType):
+        if _is_library(value):
+            return [value.__module__, value.__qualname__]
+    elif dataclasses.is_dataclass(value) and _is_library(type(value)):
         fields = {f.name: part(getattr(value, f.name)) for f in dataclasses.fields(value)}
         return {"type": type(value).__name__, **fields}
     name = getattr(value, "__name__", type(value).__name__)
@@ -70,6 +78,13 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> Any:
 
 def _known(module: str) -> bool:
     return module.partition(".")[0] in KNOWN_BY_NAME
+
+
+def _is_library(code: Any) -> bool:
+    # Code made by exec() or type() also claims to come from the standard library.
+    module = code.__module__ or ""
+    outermost = code.__qualname__.partition(".")[0]
+    return _known(module) and hasattr(sys.modules.get(module), outermost)
 
 
 def _ingredients(value: Any) -> Any:
@@ -95,9 +110,9 @@ def _ingredients(value: Any) -> Any:
         return value.fget
     if hasattr(value, "__wrapped__"):
         return value.__wrapped__
-    if hasattr(value, "__dict__"):
+    if hasattr(value, "__dict__") and not isinstance(value, logging.Logger):
         return type(value), dict(sorted(vars(value).items()))
-    return repr(value)
+    return re.sub(r"(?<=of type object) at 0x\w+", "", repr(value))  # as in torch.relu's
 
 
 def _names(code: types.CodeType) -> set[str]:

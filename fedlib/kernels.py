@@ -1,4 +1,4 @@
-"""FedKernel: large sparse kernels, from Zhang et al., "Large Sparse Kernels for Federated Learning".
+"""FedKernel, from Zhang et al., "Large Sparse Kernels for Federated Learning".
 
 A 3×3 convolution becomes three parallel ones, M×N, N×M and N×N, whose sum is a cross.
 """
@@ -51,8 +51,16 @@ class SparseConv2d(nn.Module):
         return cast(list[nn.Conv2d], list(self.branches))
 
     def _conv(self, shape: Any, padding: Any, like: Tensor, bias: bool) -> nn.Conv2d:
-        geometry: Any = (shape, self.stride, padding, self.dilation, self.groups, bias)
-        conv = nn.Conv2d(self.in_channels, self.out_channels, *geometry, self.padding_mode)
+        geometry: Any = (
+            shape,
+            self.stride,
+            padding,
+            self.dilation,
+            self.groups,
+            bias,
+            self.padding_mode,
+        )
+        conv = nn.Conv2d(self.in_channels, self.out_channels, *geometry)
         return conv.to(like)
 
     def kernel(self, height: int, width: int) -> tuple[Tensor, Tensor | None]:

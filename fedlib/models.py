@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -92,7 +92,7 @@ class Network:
         return f"{self.name}:{','.join(options)}".rstrip(":").lower()
 
 
-def _dense(*sizes: int) -> list[nn.Module]:
+def _dense(*sizes: int) -> Sequence[nn.Module]:
     pairs = zip(sizes, sizes[1:], strict=False)
     return [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())][:-1]
 

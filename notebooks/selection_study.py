@@ -1,7 +1,7 @@
 """The first paper's experiments, which notebooks 01 to 04 and 07 share."""
 
 import fedlib as fl
-from fedlib.data.partition import Dirichlet, Labels
+from fedlib.partition import Dirichlet, Labels
 
 TARGETS, QUERIES = ["F1", "F2"], ["F3", "F4"]
 SEEDS = {"F1": [0], "F2": [0], "F3": [0, 1, 2], "F4": [0, 1, 2]}

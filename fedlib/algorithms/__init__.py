@@ -1,5 +1,7 @@
 """The algorithms, a file to a family. Each states only its difference from FedAvg."""
 
+import dataclasses
+
 from fedlib.algorithms.base import FedAvg
 from fedlib.algorithms.drift import FedNova, Scaffold
 from fedlib.algorithms.harmofl import HarmoFL
@@ -24,3 +26,10 @@ def resolve(algorithm: FedAvg | str) -> FedAvg:
     if not isinstance(algorithm, FedAvg):
         raise InputError(f"algorithm must be an instance, like fl.FedAvg(), not {algorithm!r}")
     return algorithm
+
+
+def label(algorithm: FedAvg) -> str:
+    """Its name with the settings that are not its defaults: what `resolve` reads."""
+    defaults = {field.name: field.default for field in dataclasses.fields(algorithm)}
+    changed = [f"{k}={v}" for k, v in vars(algorithm).items() if v != defaults.get(k)]
+    return f"{algorithm.name}:{','.join(changed)}".rstrip(":")

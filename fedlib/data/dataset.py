@@ -53,10 +53,6 @@ class Dataset:
         self.kept_rows: np.ndarray | None = None
         if x_test is None:
             held = hold_out(y, owners)
-            warnings.warn(
-                f"no test set was given: {held.sum():,} of {len(y):,} samples are held out as one",
-                stacklevel=2,
-            )
             self.kept_rows = ~held
             x, y, test, test_y = x[~held], y[~held], x[held], y[held]
             owners = None if owners is None else owners[~held]
@@ -74,7 +70,14 @@ class Dataset:
                 )
         self.clients = owners
         self.tensors = tuple(map(torch.from_numpy, (x, y, test, test_y.astype(np.int64))))
+        self.name = "arrays"
         self._expose()
+        self.tell_of_hold_out()
+
+    def tell_of_hold_out(self) -> None:
+        if self.kept_rows is not None:
+            held = f"{len(self.y_test):,} of {len(self.kept_rows):,} samples"
+            warnings.warn(f"no test set was given: {held} are held out as one", stacklevel=3)
 
     def _expose(self) -> None:
         # Read-only, so that the digest stays true.

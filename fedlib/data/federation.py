@@ -10,9 +10,9 @@ import pandas as pd
 
 from fedlib.data import sources
 from fedlib.data.dataset import Dataset, encode
-from fedlib.data.partition import ById, Noise, Partition
 from fedlib.errors import InputError, check_count
 from fedlib.identity import describe
+from fedlib.partition import ById, Noise, Partition
 
 DEFAULT_CLIENTS = 10
 

@@ -95,7 +95,9 @@ def _load(subset: Subset, client_column: str | None = None) -> Dataset:
         if not places:
             check_choice("path or data set", str(data), NAMES)
         whole = _read(places[0], subset.image_size, client_column)
-    return _take(whole, subset)
+    part = _take(whole, subset)
+    part.name = str(subset)
+    return part
 
 
 def origin(data: Any) -> Any:
@@ -117,7 +119,7 @@ def is_at_hand(data: Any) -> bool:
 def name_of(data: Any) -> str:
     if isinstance(data, str | os.PathLike):
         return Path(data).resolve().name
-    return str(data) if isinstance(data, Subset) else "arrays"
+    return str(data) if isinstance(data, Subset) else getattr(data, "name", "arrays")
 
 
 @functools.cache
@@ -171,6 +173,7 @@ def _read(path: Path, image_size: int | None, client_column: str | None) -> Data
             data = Dataset(*arrays, class_names=names, clients=clients, copy=False)
             data.digest = stored["digest"]
             data.kept_rows = stored["kept"] and np.array(stored["kept"])
+            data.tell_of_hold_out()
             return data
     data = readers.read(path, image_size, client_column)
     if data.x_train.nbytes >= CACHE_FROM_BYTES:

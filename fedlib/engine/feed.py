@@ -44,8 +44,13 @@ class Standardise(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, images: Tensor) -> None:
+    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
         super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("deviation", deviation)
+
+    @classmethod
+    def fitted_to(cls, images: Tensor) -> "Standardise":
         sample = images[:: -(-images.numel() // STATISTICS_FROM)].flatten(0, 2)
         counts = torch.stack([channel.bincount(minlength=256) for channel in sample.T]).double()
         shares, levels = counts / len(sample), torch.arange(256).double() / 255
@@ -53,9 +58,8 @@ class Standardise(nn.Module):
         deviation = (shares * (levels - mean[:, None]).square()).sum(1).sqrt()
         deviation[deviation < 1e-6] = 1
         # Whole images in the batches' own layout: broadcasting over three channels is slow.
-        for name, values in (("mean", mean), ("deviation", deviation)):
-            image = values.float().expand(1, *images.shape[1:]).contiguous()
-            self.register_buffer(name, image.permute(0, 3, 1, 2))
+        whole = (v.float().expand(1, *images.shape[1:]).contiguous() for v in (mean, deviation))
+        return cls(*(image.permute(0, 3, 1, 2) for image in whole))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean).div_(self.deviation)
@@ -70,7 +74,7 @@ class Feed:
         self.labels, self.classes = data.y_train, data.classes
         self.x, self.y, self.x_test, self.y_test = (tensor.to(device) for tensor in data.tensors)
         scaled = data.is_images and recipe.standardise
-        self.standardise = Standardise(data.tensors[0]).to(device) if scaled else None
+        self.standardise = Standardise.fitted_to(data.tensors[0]).to(device) if scaled else None
 
         self.noise_levels = federation.noise_levels
         self.noisy = bool(self.noise_levels.any())

@@ -17,7 +17,7 @@ GPU_LANES = 10
 CPU = torch.device("cpu")
 
 _global_generator = threading.RLock()
-_settings_lock, _settings, _settings_users = threading.Lock(), ExitStack(), 0
+_settings_lock, _settings, _settings_users, _cores = threading.Lock(), ExitStack(), 0, 1
 _idle_streams: dict[torch.device, queue.SimpleQueue] = {}
 
 
@@ -40,7 +40,10 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def most_lanes(device: torch.device) -> int:
-    return GPU_LANES if device.type == "cuda" else torch.get_num_threads()
+    if device.type == "cuda":
+        return GPU_LANES
+    with _settings_lock:
+        return _cores if _settings_users else torch.get_num_threads()
 
 
 def free_memory(device: torch.device) -> int:
@@ -114,21 +117,22 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
 @contextmanager
 def engine_settings() -> Iterator[None]:
     """Repeatable, true-float32 cuDNN for as long as any run lasts; one core for this thread."""
-    global _settings_users
-    cores = torch.get_num_threads()
+    global _settings_users, _cores
     with _settings_lock:
         if not _settings_users:
+            _cores = torch.get_num_threads()
             flags = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
             _settings.enter_context(flags)
         _settings_users += 1
     # After freeing a block this large, glibc keeps smaller ones instead of returning them to the
     # system. Otherwise every step pays page faults for its activations: a quarter of its time.
     torch.empty(31 * 2**20, dtype=torch.uint8)
+    torch.get_num_threads()  # a thread's first call resets its count, so make it now
     torch.set_num_threads(1)
     try:
         yield
     finally:
-        torch.set_num_threads(cores)
+        torch.set_num_threads(_cores)
         with _settings_lock:
             _settings_users -= 1
             if not _settings_users:

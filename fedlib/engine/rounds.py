@@ -53,7 +53,6 @@ class Simulation:
         self.federation, self.algorithm, self.recipe = federation, algorithm, recipe
         self.seed, self.using = seed, using
         self.device = hardware.pick_device(using.device)
-        self.most_lanes = using.lanes or hardware.most_lanes(self.device)
         self.sizes = federation.sizes
         self.states: dict[int, Tensors] = {}
 
@@ -93,7 +92,7 @@ class Simulation:
             check_memory(what, trained * needs.client_state, free, remedy)
             free -= trained * needs.client_state
         check_memory("one training step", needs.lane, free, "lower batch_size or image_size")
-        count = int(min(self.most_lanes, free // needs.lane))
+        count = int(min(self.using.lanes or hardware.most_lanes(self.device), free // needs.lane))
         lanes = [Lane(self.model, self.algorithm, self.feed, self.plan) for _ in range(count)]
         # While the longest client trains, the other lanes' uploads wait their turn to be summed.
         spare = min(free - count * needs.lane, 2**28)
@@ -128,9 +127,11 @@ class Simulation:
                 self.states[index] = client.state
             return upload
 
+        spread = self.using.spread and self.device.type == "cpu"
+        cores = hardware.most_lanes(self.device) if spread else 1
+
         def threads(index: int) -> int:
-            spread = self.using.spread and self.device.type == "cpu"
-            return max(1, int(self.most_lanes * weights[index] + 0.25)) if spread else 1
+            return max(1, int(cores * weights[index] + 0.25))
 
         mean, buffers = torch.zeros_like(server.weights), torch.zeros_like(server.buffers)
         sums: Tensors = {}

@@ -47,6 +47,7 @@ class Run:
     federation: Federation
     algorithm: FedAvg
     recipe: Recipe
+    seed: int
     history: pd.DataFrame
     seconds: np.ndarray
     model: nn.Module
@@ -88,6 +89,11 @@ def specification(
         "recipe": describe(dataclasses.replace(recipe, model=model)),
         "seed": describe(seed),
     }
+
+
+def key_of(federation: Federation, algorithm: FedAvg, recipe: Recipe, seed: int) -> str:
+    work = digest(specification(federation, algorithm, recipe, seed))
+    return f"{work}-{federation.dataset.digest[:8]}"
 
 
 def run_rounds(
@@ -142,11 +148,10 @@ def train(
     simulation = Simulation(federation, algorithm, recipe, seed, Resources(device, lanes, compile))
     path = None
     if checkpoint is not None:
-        key = digest(specification(federation, algorithm, recipe, seed))
-        path = Path(checkpoint, f"{key}-{federation.dataset.digest[:8]}.checkpoint")
+        path = Path(checkpoint, f"{key_of(federation, algorithm, recipe, seed)}.checkpoint")
         path.parent.mkdir(parents=True, exist_ok=True)
     with simulation:
         rows = run_rounds(simulation, recipe.rounds, simulation.test_batches(), path, 0, progress)
         history = pd.DataFrame(list(rows))
         seconds = history.pop("seconds").to_numpy()
-        return Run(federation, algorithm, recipe, history, seconds, simulation.scored_model())
+        return Run(federation, algorithm, recipe, seed, history, seconds, simulation.scored_model())

@@ -1,19 +1,26 @@
 """Which federations the shipped catalogue holds, and how entries are made from recorded runs."""
 
 import itertools
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from filelock import FileLock
 
-from fedlib import algorithms
+from fedlib import algorithms, partition
 from fedlib.algorithms import FedAvg
-from fedlib.data import partition
 from fedlib.data.federation import Federation
 from fedlib.data.sources import Subset
-from fedlib.errors import check_choice
+from fedlib.errors import InputError, check_choice
 from fedlib.experiments.jobs import AnyJob, FingerprintJob, Job
+from fedlib.experiments.sweeps import sweep
+from fedlib.files import cache_folder
+from fedlib.identity import digest
 from fedlib.recipe import Recipe
+from fedlib.selection.catalogue import Catalogue, Entry, settings
 
 CANDIDATES = ("fedavg", "feddyn", "fedrs", "scaffold", "fedlc", "fedavgm")
 SPLITS = (
@@ -66,8 +73,54 @@ def design(scale: str = "study") -> list[Case]:
 def jobs(
     cases: Iterable[Case], candidates: Sequence[FedAvg | str] = CANDIDATES, seed: int = 0
 ) -> list[AnyJob]:
+    """For each case, its fingerprint and then a run of each candidate."""
     listed: list[AnyJob] = []
     for federation, recipe in cases:
         listed.append(FingerprintJob(federation, recipe, seed=seed, holdout=500))
         listed += [Job(federation, algorithms.resolve(c), recipe, seed) for c in candidates]
     return listed
+
+
+def from_sweep(listed: Sequence[AnyJob], table: pd.DataFrame) -> Catalogue:
+    """The entries that a sweep of `jobs(…)` has recorded."""
+    entries: list[Entry] = []
+    for job, row in zip(listed, table.itertuples(), strict=True):
+        if row.status != "done" and (row.status != "diverged" or isinstance(job, FingerprintJob)):
+            raise InputError(f"{job.federation} cannot be catalogued: {row.error}")
+        if isinstance(job, FingerprintJob):
+            about = (row.data, row.partition, settings(job.recipe), row.fingerprint)
+            entries.append(Entry(digest(row.record["specification"]), *about, {}, row.hardware))
+        else:
+            curve = row.record["history"]["accuracy"] if row.status == "done" else None
+            entries[-1].curves[algorithms.label(job.algorithm)] = curve
+    return Catalogue(entries)
+
+
+def build(
+    cases: Iterable[Case], candidates: Sequence[FedAvg | str] = CANDIDATES, **options: Any
+) -> Catalogue:
+    """A catalogue of these federations and recipes. The `options` go to `sweep`."""
+    listed = jobs(cases, candidates)
+    return from_sweep(listed, sweep(listed, **options))
+
+
+def add_to_catalogue(
+    path: str | os.PathLike,
+    federation: Federation,
+    recipe: Recipe | None = None,
+    extra: Sequence[FedAvg | str] = (),
+    **options: Any,
+) -> Catalogue:
+    """Train the usual candidates and any `extra` ones, and add the entry to a file of your own."""
+    path = Path(path)
+
+    def existing() -> Catalogue:
+        return Catalogue.load(path) if path.exists() else Catalogue()
+
+    existing()  # a damaged file should be known before the training, not after
+    options = {"results": cache_folder() / "results"} | options
+    added = build([(federation, recipe or Recipe())], [*CANDIDATES, *extra], **options)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        whole = existing() + added
+        whole.save(path)
+    return whole

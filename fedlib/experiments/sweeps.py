@@ -4,9 +4,9 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from fedlib.files import cache_folder, results_folder
 from fedlib.identity import digest
 
 SKIPPED: Record = {"status": "skipped", "error": "the time budget ran out"}
+Outcomes = Generator[tuple[str, Record], None, None]
 
 
 @dataclass
@@ -61,10 +62,10 @@ def sweep(
     deadline = time.time() + (float("inf") if budget is None else budget)
     listed = [job if isinstance(job, Job | FingerprintJob) else Job(*job) for job in jobs]
     outcomes: dict[str, Record] = {}
-    keys, todo, digests = [], {}, dict[Any, Any]()
+    keys, todo, seen = [], {}, dict[Any, Any]()
     for index, job in enumerate(listed):
         try:
-            task = _task(job, any_copy, digests)
+            task = _task(job, any_copy, seen)
         except Exception as error:
             keys.append(str(index))
             outcomes[keys[-1]] = _failure(job, error)
@@ -92,17 +93,18 @@ def _reread(job: AnyJob) -> AnyJob:
     return dataclasses.replace(job, federation=dataclasses.replace(job.federation))
 
 
-def _task(job: AnyJob, any_copy: bool, digests: dict[Any, Any]) -> Task:
+def _task(job: AnyJob, any_copy: bool, seen: dict[Any, Any]) -> Task:
     data, seed = job.federation.data, job.federation.seed
-    if not sources.is_built_in(data):
-        # Read once for all jobs, so that files that change meanwhile cannot get the old key.
-        source = id(data)
-        digests[source] = loaded = digests.get(source) or sources.load(data)
-        job = dataclasses.replace(job, federation=dataclasses.replace(job.federation, data=loaded))
-        return Task(job, job.specification(), job.federation.dataset.digest)
-    if sources.is_at_hand(data) and not any_copy and (data, seed) not in digests:
-        digests[data, seed] = sources.load(data, seed=seed).digest
-    return Task(job, _reread(job).specification(), digests.get((data, seed)))
+    if sources.is_built_in(data):
+        if sources.is_at_hand(data) and not any_copy and (data, seed) not in seen:
+            seen[data, seed] = sources.load(data, seed=seed).digest
+        return Task(job, _reread(job).specification(), seen.get((data, seed)))
+    # A user's data is read now and travels with the job, so it cannot change under its key.
+    if id(data) not in seen:
+        seen[id(data)] = sources.load(data)
+    federation = dataclasses.replace(job.federation, data=seen[id(data)])
+    job = dataclasses.replace(job, federation=federation)
+    return Task(job, job.specification(), federation.dataset.digest)
 
 
 def _failure(job: AnyJob, error: BaseException) -> Record:
@@ -118,7 +120,7 @@ def _run_here(
     deadline: float,
     device: str | None,
     progress: bool,
-) -> Iterator[tuple[str, Record]]:
+) -> Outcomes:
     # Runs with few clients a round would leave lanes idle, so several of them run at once.
     lanes = hardware.most_lanes(hardware.pick_device(device))
     cohort = max(t.job.recipe.cohort_size(t.job.federation.clients or 10 * lanes) for t in tasks)
@@ -173,18 +175,12 @@ def _perform_remotely(job: AnyJob, key: str, deadline: float, device: str | None
 
 def _run_elsewhere(
     tasks: list[Task], folder: Path, deadline: float, device: str | None, executor: Executor | str
-) -> Iterator[tuple[str, Record]]:
+) -> Outcomes:
     with ExitStack() as stack:
-        if isinstance(executor, str):
-            try:
-                from distributed import Client
-            except ImportError as error:
-                raise InputError("a scheduler needs Dask: install fedlib's `dask` extra") from error
-            client = stack.enter_context(Client(executor, set_as_default=False, timeout=10))
-            executor = client.get_executor(pure=False)
+        workers = stack.enter_context(_dask(executor)) if isinstance(executor, str) else executor
         futures: dict[Future, Task] = {}
         for task in tasks:
-            future = executor.submit(
+            future = workers.submit(
                 _perform_remotely, _reread(task.job), task.key, deadline, device
             )
             stack.callback(future.cancel)
@@ -198,3 +194,13 @@ def _run_elsewhere(
             except Exception as error:
                 outcome = _failure(task.job, error)
             yield task.key, outcome
+
+
+@contextmanager
+def _dask(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("a scheduler needs Dask: install fedlib's `dask` extra") from error
+    with Client(address, set_as_default=False, timeout=10) as client:
+        yield client.get_executor(pure=False)

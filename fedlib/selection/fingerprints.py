@@ -20,12 +20,12 @@ from torch import Tensor
 from fedlib.algorithms import FedAvg
 from fedlib.data.dataset import Dataset, stratified
 from fedlib.data.federation import Federation
-from fedlib.data.partition import IID
 from fedlib.engine import hardware
 from fedlib.engine.feed import Draw, random_stream
 from fedlib.engine.rounds import Batches, Resources, Simulation
 from fedlib.engine.training import run_rounds
 from fedlib.errors import InputError, check_count, check_memory
+from fedlib.partition import IID
 from fedlib.recipe import Recipe
 from fedlib.replica import Replica, Snapshot
 

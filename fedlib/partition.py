@@ -41,11 +41,8 @@ class IID(Partition):
 
 
 @dataclass(frozen=True)
-class Dirichlet(Partition):
-    """Each class is shared out by a draw from Dir(beta); a smaller beta is more skewed.
-
-    A client that already holds an even share of the data gets no further class.
-    """
+class _Redrawn(Partition):
+    """A split that is drawn again until every client has `min_size` samples."""
 
     beta: float = 0.5
     min_size: int = 10
@@ -53,6 +50,29 @@ class Dirichlet(Partition):
     def __post_init__(self) -> None:
         check_number("beta", self.beta, "(0, inf)")
         check_count("min_size", self.min_size)
+
+    def _first_to_fit(
+        self, draw: Callable[[], np.ndarray], samples: int, clients: int, attempts: int
+    ) -> np.ndarray:
+        goal, remedy = (
+            f"{clients} clients {self.min_size} samples each",
+            "lower clients or min_size",
+        )
+        if clients * self.min_size > samples:
+            raise InputError(f"{self}: {samples:,} samples cannot give {goal}; {remedy}")
+        for _ in range(attempts):
+            counts = draw()
+            if counts.sum(0).min() >= self.min_size:
+                return counts
+        raise InputError(f"{self}: none of {attempts:,} draws gave {goal}; raise beta, or {remedy}")
+
+
+@dataclass(frozen=True)
+class Dirichlet(_Redrawn):
+    """Each class is shared out by a draw from Dir(beta); a smaller beta is more skewed.
+
+    A client that already holds an even share of the data gets no further class.
+    """
 
     def owners(self, labels: np.ndarray, clients: int, rng: Rng) -> np.ndarray:
         totals = np.bincount(labels)
@@ -67,24 +87,19 @@ class Dirichlet(Partition):
                 sizes += counts[label]
             return counts
 
-        return _deal(labels, _redraw(draw, self, len(labels), clients, attempts=1000), rng)
+        return _deal(labels, self._first_to_fit(draw, len(labels), clients, attempts=1000), rng)
 
 
 @dataclass(frozen=True)
-class Quantity(Partition):
+class Quantity(_Redrawn):
     """Clients' sizes are drawn from Dir(beta); their samples are IID."""
-
-    beta: float = 0.5
-    min_size: int = 10
-
-    __post_init__ = Dirichlet.__post_init__
 
     def owners(self, labels: np.ndarray, clients: int, rng: Rng) -> np.ndarray:
         def draw() -> np.ndarray:
             return _cut(rng.dirichlet(np.full(clients, self.beta)), len(labels))[None]
 
         attempts = max(1000, 500_000 // (clients + 10))
-        return _deal(0 * labels, _redraw(draw, self, len(labels), clients, attempts), rng)
+        return _deal(0 * labels, self._first_to_fit(draw, len(labels), clients, attempts), rng)
 
 
 @dataclass(frozen=True)
@@ -208,23 +223,6 @@ def parse(text: str) -> Partition:
 def _cut(shares: np.ndarray, total: int) -> np.ndarray:
     edges = (shares.cumsum()[:-1] * total).astype(int)
     return np.diff(edges, prepend=0, append=total)
-
-
-def _redraw(
-    draw: Callable[[], np.ndarray], split: Any, samples: int, clients: int, attempts: int
-) -> np.ndarray:
-    goal = f"{clients} clients min_size={split.min_size} samples each"
-    if clients * split.min_size > samples:
-        raise InputError(
-            f"{split}: {samples} samples cannot give {goal}; lower clients or min_size"
-        )
-    for _ in range(attempts):
-        counts = draw()
-        if counts.sum(0).min() >= split.min_size:
-            return counts
-    raise InputError(
-        f"{split}: none of {attempts:,} draws gave {goal}; raise beta, or lower clients or min_size"
-    )
 
 
 def _deal(labels: np.ndarray, counts: np.ndarray, rng: Rng) -> np.ndarray:

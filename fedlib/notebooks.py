@@ -1,0 +1,87 @@
+"""Run the study's notebooks through papermill, leaving nothing of the run but its outputs."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedlib.errors import InputError, check_choice
+from fedlib.files import atomic_write
+
+SCALES = ("study", "demo", "paper")
+
+
+def output_folder(root: Path, scale: str, fresh: bool) -> Path | None:
+    """Where a run writes in place of the committed files. None for the defaults."""
+    check_choice("scale", scale, SCALES)
+    if scale == "study" and not fresh:
+        return None
+    return root / "output" / (f"{scale}-fresh" if fresh else scale)
+
+
+def run(folder: Path, names: Sequence[str], parameters: dict[str, Any]) -> Iterator[Path]:
+    """Execute the notebooks whose names start with any of `names`, yielding each once saved."""
+    try:
+        import papermill
+    except ImportError as error:
+        raise InputError("this needs papermill: pip install -r requirements.txt") from error
+    present = sorted(folder.glob("*.ipynb"))
+    if not present:
+        raise InputError(
+            f"{folder} holds no notebooks; run this in the repository, or use --folder"
+        )
+    starts = tuple(Path(name).name for name in names) or ("",)
+    for start in starts:
+        if not any(path.name.startswith(start) for path in present):
+            check_choice("notebook", start, [path.stem for path in present])
+    chosen = [path for path in present if path.name.startswith(starts)]
+    for path in chosen:  # papermill would only warn
+        for name in parameters:
+            check_choice("parameter", name, papermill.inspect_notebook(path))
+    scale, fresh = parameters.get("scale", "study"), parameters.get("fresh", False)
+    if fresh not in (True, False):
+        raise InputError(f"fresh must be true or false, not {fresh!r}")
+    elsewhere = output_folder(folder.resolve().parent, scale, fresh)
+    for path in chosen:
+        target = elsewhere / path.name if elsewhere else path
+        _execute(path, target, parameters, keep_parameters=elsewhere is not None)
+        yield target
+
+
+def _execute(source: Path, target: Path, parameters: dict[str, Any], keep_parameters: bool) -> None:
+    import nbformat
+    import papermill
+
+    def without_injected(cells: list) -> list:
+        return [c for c in cells if "injected-parameters" not in c.metadata.get("tags", [])]
+
+    notebook = nbformat.read(source, 4)
+    notebook.cells = without_injected(notebook.cells)  # they would outlive the run that set them
+    with tempfile.TemporaryDirectory() as scratch:
+        draft, before = Path(scratch, source.name), dict(os.environ)
+        nbformat.write(notebook, draft)
+        os.environ["TQDM_DISABLE"] = "1"  # for the kernel: a saved bar is only clutter
+        try:
+            notebook = papermill.execute_notebook(
+                draft, None, parameters, cwd=str(source.parent), progress_bar=False
+            )
+        except papermill.PapermillExecutionError as error:
+            where = f"{source} stopped in cell {error.exec_count} and is unchanged"
+            raise InputError(f"{where}: {error.ename}: {error.evalue}") from error
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+    # papermill answers Ctrl-C by returning the notebook as far as it got.
+    if any(cell.metadata.papermill.get("status") != "completed" for cell in notebook.cells):
+        raise KeyboardInterrupt
+    if not keep_parameters:
+        notebook.cells = without_injected(notebook.cells)
+    notebook.metadata = {
+        "kernelspec": notebook.metadata.kernelspec,
+        "language_info": {"name": "python"},
+    }
+    for cell in notebook.cells:
+        cell.metadata = {"tags": tags} if (tags := cell.metadata.get("tags")) else {}
+    with atomic_write(target) as file:
+        file.write(nbformat.writes(notebook).encode() + b"\n")

@@ -1,0 +1,92 @@
+"""Known federations: each under a recipe, with its fingerprint and every candidate's curve."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedlib.engine.training import score
+from fedlib.errors import InputError
+from fedlib.files import check_format, write_json
+from fedlib.recipe import Recipe
+from fedlib.selection.fingerprints import Fingerprint
+
+FORMAT = 1
+SHIPPED = Path(__file__).with_name("catalogue.json")
+
+
+def settings(recipe: Recipe) -> dict[str, Any]:
+    """A recipe as plain values, its model by name."""
+    return vars(recipe) | {"model": recipe.model_name}
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    key: str  # of its fingerprint's record
+    data: str
+    partition: str
+    recipe: dict[str, Any]
+    fingerprint: Fingerprint
+    curves: dict[str, list[float] | None]  # None where the run diverged
+    hardware: str
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """In points. A diverged run scores 0, and so loses to every other."""
+        return {name: 100 * score(curve) if curve else 0.0 for name, curve in self.curves.items()}
+
+    @property
+    def winner(self) -> str:
+        return max(self.scores, key=self.scores.__getitem__)
+
+
+class Catalogue:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.entries = list({entry.key: entry for entry in entries}.values())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike = SHIPPED) -> "Catalogue":
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            check_format(Path(path), stored["format"], FORMAT)
+            return cls(
+                Entry(**entry | {"fingerprint": Fingerprint.from_json(entry["fingerprint"])})
+                for entry in stored["entries"]
+            )
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is not a readable catalogue: {error}") from error
+
+    def save(self, path: str | os.PathLike) -> None:
+        entries = [vars(e) | {"fingerprint": e.fingerprint.to_json()} for e in self.entries]
+        write_json(Path(path), {"format": FORMAT, "entries": entries})
+
+    @property
+    def candidates(self) -> list[str]:
+        return list(dict.fromkeys(name for entry in self.entries for name in entry.curves))
+
+    def scores(self) -> pd.DataFrame:
+        """Entries × candidates, in points."""
+        return pd.DataFrame([entry.scores for entry in self.entries])
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"data": e.data, "partition": e.partition, "clients": len(e.fingerprint.sizes)}
+            | e.recipe
+            | {"winner": e.winner}
+            for e in self.entries
+        )
+
+    def __add__(self, other: "Catalogue") -> "Catalogue":
+        return Catalogue(self.entries + other.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        return f"Catalogue({len(self)} entries; {', '.join(self.candidates)})"

@@ -1,0 +1,228 @@
+"""The benchmark behind docs/performance.md. It reads CIFAR-10, and wants a quiet machine."""
+
+import copy
+import dataclasses
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import types
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+import psutil
+import torch
+import typer
+from simulators import OURS, PEERS, as_usually_written
+from torch import nn
+
+import fedlib as fl
+from fedlib.engine import hardware
+from fedlib.partition import IID, ById, Dirichlet
+from fedlib.selection.fingerprints import subsets
+
+DEVICE = hardware.pick_device()
+GPU = DEVICE.type == "cuda"
+SIZE = 50_000 if GPU else 5_000
+ONE_EPOCH = fl.Recipe(rounds=4, local_epochs=1)
+
+
+def cifar(size=SIZE, split=None, clients=10, test_size=500):
+    data = fl.load("cifar10", size=size, test_size=test_size)
+    return fl.Federation(data, split or Dirichlet(0.5), clients)
+
+
+def timed(action, *arguments, **options):
+    start = time.perf_counter()
+    action(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def round_seconds(*arguments):
+    return np.median(fl.train(*arguments).seconds[1:])
+
+
+def side_by_side(federation, names, model=None, batch=50, augment=False, rounds=4):
+    data, owners = federation.dataset, torch.empty(federation.sizes.sum(), dtype=torch.long)
+    for client, rows in enumerate(federation.indices):
+        owners[rows] = client
+    torch.manual_seed(0)
+    model = model or fl.models.cnn(data.classes, data.shape)
+    work = types.SimpleNamespace(arrays=data.tensors, owners=owners, model=model, batch=batch)
+    vars(work).update(augment=augment, rounds=rounds, device=DEVICE.type)
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(work, path := Path(folder, "workload"))
+        for name in names:
+            command = [sys.executable, Path(__file__).with_name("simulators.py"), path, name]
+            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+            results[name] = json.loads(output.splitlines()[-1])
+    table = pd.DataFrame(results).T
+    return table.assign(**{"times fedlib's": table["round (s)"] / table["round (s)"]["fedlib"]})
+
+
+def peers():
+    """A FedAvg round of the CNN on every simulator."""
+    absent = {"BlazeFL"} if importlib.util.find_spec("blazefl") is None else set()
+    absent |= set() if GPU else {"fedlib, compiled"}
+    print("Left out:", ", ".join(sorted(absent)))
+    names = [name for name in (*OURS, *PEERS) if name not in absent]
+    counts = (10, 100, 1000) if GPU else (10, 100)
+    tables = {k: side_by_side(cifar(clients=k), names, rounds=6 if k == 10 else 3) for k in counts}
+    return pd.concat(tables, names=["clients", "simulator"])
+
+
+def untuned():
+    """Work that the engine was not tuned on, against the plain loop without a DataLoader."""
+    own = nn.Sequential(
+        *(nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Dropout(0.3), nn.Linear(4096, 128), nn.ReLU(), nn.Linear(128, 10)),
+    )
+    usual = cifar(SIZE // 2)
+    data = usual.dataset
+    x, x_test = (images[:, 2:30, 2:30, 1] for images in (data.x_train, data.x_test))
+    grey = fl.Federation(fl.Dataset(x, data.y_train, x_test, data.y_test), Dirichlet(0.5))
+    owners = np.random.default_rng(0).choice(10, len(x), p=[0.73] + [0.03] * 9)
+    cases = {
+        "own model, BatchNorm and dropout": (usual, {"model": own}),
+        "28×28 grey": (grey, {}),
+        "batch 10": (usual, {"batch": 10}),
+        "batch 256": (usual, {"batch": 256}),
+        "one client has 73%": (fl.Federation(data, ById(owners)), {}),
+        "augmentation": (usual, {"augment": True}),
+        "digits": (fl.Federation("digits", Dirichlet(0.5)), {"rounds": 10}),
+    }
+    names = ["fedlib", "plain loop, no DataLoader"]
+    return pd.concat({k: side_by_side(f, names, **options) for k, (f, options) in cases.items()})
+
+
+def algorithms():
+    """Each algorithm's round against FedAvg's, from two interleaved passes."""
+    federation, names = cifar(), list(fl.algorithms.BY_NAME)
+    recipe = dataclasses.replace(ONE_EPOCH, rounds=3)
+    passes = [[round_seconds(federation, name, recipe) for name in names] for _ in range(2)]
+    seconds = pd.Series(np.min(passes, axis=0), names)
+    return pd.DataFrame({"round (s)": seconds, "times FedAvg's": seconds / seconds["fedavg"]})
+
+
+def fingerprint():
+    """Scoring the subsets of 10 clients on 1,000 images, against averaging state dicts."""
+    federation, most = cifar(test_size=1000), 100 if GPU else 10
+    recipe = dataclasses.replace(ONE_EPOCH, rounds=1)
+    model = as_usually_written(fl.models.cnn(10)).to(DEVICE).eval()
+    states = [copy.deepcopy(model).state_dict() for _ in range(10)]
+    x, y = (tensor.to(DEVICE) for tensor in federation.dataset.tensors[2:])
+    x, sizes = x.permute(0, 3, 1, 2).contiguous() / 255, federation.sizes
+
+    @torch.no_grad()
+    def loop():
+        for subset in (s for size in range(1, 11) for s in subsets(10, size, most, 0)):
+            total = sizes[list(subset)].sum()
+            mean = {k: sum(states[i][k] * (sizes[i] / total) for i in subset) for k in states[0]}
+            model.load_state_dict(mean)
+            answers = torch.cat([model(b).argmax(1) for b in x.split(1000 if GPU else 100)])
+            (answers == y).sum().item()
+
+    seconds = pd.Series({"state-dict loop": timed(loop)})
+    for precision in ("auto", "float32"):
+        settings = dataclasses.replace(recipe, precision=precision)
+        training = fl.train(federation, "fedavg", settings).seconds[0]
+        seconds[f"fedlib, {precision}"] = (
+            timed(fl.fingerprint, federation, settings, 1, most) - training
+        )
+    return pd.DataFrame({"seconds": seconds, "speed-up": seconds.iloc[0] / seconds})
+
+
+def resnet():
+    """ResNet-34 at 84×84 with batch 64. The pixels are random: only the time matters."""
+    count = 20_480 if GPU else 256
+    x = np.random.default_rng(0).integers(256, size=(count, 84, 84, 3), dtype=np.uint8)
+    y = np.arange(count) % 100
+    federation = fl.Federation(fl.Dataset(x, y, x[:2], y[:2]), IID(), 10 if GPU else 2)
+    recipes = {m: fl.Recipe(m, 3 if GPU else 2, 1, 64) for m in ("resnet34", "resnet34:kernel=7")}
+    speeds = {m: count / round_seconds(federation, "fedavg", r) for m, r in recipes.items()}
+    return pd.Series(speeds, name="images a second").to_frame()
+
+
+def sweeps():
+    """Small runs at 20% participation against one large run, start-up and scoring included."""
+    small, large = cifar(SIZE // 10 if GPU else 2000, IID(), 20), cifar(split=IID())
+    recipe = fl.Recipe(rounds=60 if GPU else 3, participation=0.2)
+    jobs = [(small, "fedavg", recipe, seed) for seed in range(6)]
+    images = len(jobs) * recipe.rounds * recipe.local_epochs * 0.2 * small.sizes.sum()
+    with tempfile.TemporaryDirectory() as folder:
+        speeds = pd.Series({"sweep": images / timed(fl.sweep, jobs, folder)})
+    speeds["one large run"] = SIZE / round_seconds(large, "fedavg", ONE_EPOCH)
+    return pd.DataFrame({"images a second": speeds, "share": speeds / speeds.iloc[1]})
+
+
+def scaling():
+    """More data and more clients. Memory is the process's growth over the run."""
+    rows, process = {}, psutil.Process()
+    for size, clients, participation, name in [
+        (5_000, 10, 1, "fedavg"),
+        (50_000, 10, 1, "fedavg"),
+        (50_000, 1000, 1, "fedavg"),
+        (50_000, 10_000, 0.01, "fedavg"),
+        (50_000, 10_000, 0.01, "scaffold"),
+    ]:
+        federation, peak = cifar(size, IID(), clients), []
+
+        class Watched(fl.algorithms.BY_NAME[name]):
+            def aggregate(self, *arguments, peak=peak):
+                peak.append(process.memory_info().rss)
+                return super().aggregate(*arguments)
+
+        recipe = fl.Recipe(rounds=2, local_epochs=1, participation=participation)
+        before = process.memory_info().rss
+        seconds = round_seconds(federation, Watched(), recipe)
+        rows[size, clients, participation, name] = seconds, (max(peak) - before) / 2**20
+    table = pd.DataFrame(rows, ["round (s)", "memory (MiB)"]).T
+    return table.rename_axis(["images", "clients", "participation", "algorithm"])
+
+
+def commands():
+    """Whole commands, from the shell."""
+    digits, seconds = "digits --split labels:2", {}
+    with tempfile.TemporaryDirectory() as folder:
+        for line in ("--help", f"train {digits} --rounds 10", f"recommend {digits}"):
+            command = [sys.executable, "-m", "fedlib", *line.split()]
+            seconds[line] = timed(
+                subprocess.run, command, cwd=folder, capture_output=True, check=True
+            )
+    return pd.Series(seconds, name="seconds").to_frame()
+
+
+def precision():
+    """Scores of the default path and of float32, paired over five seeds."""
+    federation = cifar(test_size=2000)
+    settings = {"rounds": 12, "local_epochs": 1, "learning_rate": 0.03, "momentum": 0.9}
+    recipes = {p: fl.Recipe(precision=p, **settings) for p in ("auto", "float32")}
+    runs = {
+        p: [fl.train(federation, "fedavg", r, s).score for s in range(5)]
+        for p, r in recipes.items()
+    }
+    scores = 100 * pd.DataFrame(runs)
+    return scores.assign(difference=scores["auto"] - scores["float32"]).agg(["mean", "std"]).T
+
+
+PARTS = (peers, untuned, algorithms, fingerprint, resnet, sweeps, scaling, commands, precision)
+
+
+def main(names: Annotated[list[str] | None, typer.Argument(help="By default all parts.")] = None):
+    parts = {part.__name__: part for part in PARTS}
+    print(
+        f"{hardware.describe(DEVICE)}, {hardware.most_lanes(DEVICE)} lanes, torch {torch.__version__}"
+    )
+    for part in [parts[name] for name in names or parts]:
+        print(f"\n{part.__name__}: {part.__doc__}", flush=True)
+        print(part().round(3).to_string(), flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,99 @@
+import io
+import types
+
+import huggingface_hub
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torchvision
+from PIL import Image
+
+import fedlib as fl
+from fedlib.data import readers, sources
+from fedlib.files import cache_folder, data_folder
+
+X = np.random.default_rng(0).integers(256, size=(200, 32, 32, 3), dtype=np.uint8)
+Y = np.arange(200) % 20
+
+
+def test_subsets_follow_their_seed_and_keep_the_classes_shares():
+    first, again, other = (fl.load("digits", classes=4, size=100, seed=s) for s in (0, 0, 1))
+    assert first.digest == again.digest
+    assert first.class_names != other.class_names
+    assert np.abs(np.bincount(first.y_train) - 25).max() <= 1
+    whole = fl.load("digits")
+    zero = whole.x_train[whole.y_train == int(first.class_names[0])]
+    assert (zero == first.x_train[first.y_train == 0][0]).all((1, 2, 3)).any()
+    with pytest.raises(fl.InputError, match="size=9999"):
+        fl.load("digits", size=9999)
+
+
+def test_a_validation_subset_never_sees_the_test_set():
+    data = fl.Dataset(np.arange(200.0)[:, None], Y, -np.ones((200, 1)), Y)
+    part = fl.load(fl.Subset(data, validation=True))
+    assert sorted([*part.x_train[:, 0], *part.x_test[:, 0]]) == list(range(200))
+
+
+def test_a_federation_reads_nothing_until_it_is_needed():
+    federation = fl.Federation("nowhere", fl.partition.IID())
+    with pytest.raises(fl.InputError, match="nowhere"):
+        federation.label_counts.sum()
+
+
+def test_files_are_decoded_once_until_they_change(tmp_path, monkeypatch):
+    reads, read, path = [], readers.read, tmp_path / "mine.npz"
+    monkeypatch.setattr(sources, "CACHE_FROM_BYTES", 0)
+    monkeypatch.setattr(readers, "read", lambda *a: reads.append(a) or read(*a))
+
+    def load():
+        with pytest.warns(UserWarning, match="40 of 200"):
+            data = fl.load(path)
+        return data.x_train.tobytes(), data.digest, data.class_names, data.clients.tolist()
+
+    np.savez(path, x=X, y=Y + 1, client=Y.astype(str))
+    assert load() == load()
+    assert len(reads) == 1
+    [cached] = cache_folder().iterdir()
+    cached.write_bytes(cached.read_bytes()[:999])
+    first = load()
+    np.savez(path, x=X[::-1], y=Y + 1, client=Y.astype(str))
+    assert load() != first
+    assert len(reads) == 3
+
+
+def test_cifar_is_downloaded_once(monkeypatch):
+    fetched = types.SimpleNamespace(data=X, targets=list(Y), classes=[f"c{c}" for c in range(20)])
+    monkeypatch.setattr(torchvision.datasets, "CIFAR100", lambda *_, **__: fetched)
+    assert fl.load("cifar100").class_names[11] == "c11"
+    monkeypatch.delattr(torchvision.datasets, "CIFAR100")
+    names = [
+        fl.Federation("cifar100s", fl.partition.IID(), seed=s).dataset.class_names for s in (0, 1)
+    ]
+    assert len(names[0]) == 10
+    assert names[0] != names[1]
+
+
+def test_mini_imagenet_comes_from_the_hub_at_84_pixels(tmp_path, monkeypatch):
+    (tmp_path / "hub/data").mkdir(parents=True)
+    for name in ("train-00000-of-00002", "train-00001-of-00002", "validation-00000-of-00001"):
+        cells = []
+        for side in (30, 100):
+            Image.fromarray(X[0]).resize((side, 50)).save(file := io.BytesIO(), "jpeg")
+            cells.append({"bytes": file.getvalue(), "path": None})
+        pq.write_table(
+            pa.table({"image": cells, "label": [0, 1]}), tmp_path / f"hub/data/{name}.parquet"
+        )
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path / "hub")
+    data = fl.load("mini-imagenet")
+    assert (data.x_train.shape, len(data.y_test)) == ((4, 84, 84, 3), 2)
+
+
+def test_a_failed_download_says_where_to_put_the_files(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr(torchvision.datasets, "CIFAR10", offline)
+    with pytest.raises(fl.InputError, match="train.parquet") as error:
+        fl.load("cifar10")
+    assert str(data_folder() / "cifar10") in str(error.value)

@@ -1,0 +1,91 @@
+"""The graph path's logic without a GPU.
+
+A CUDA graph replays kernels on fixed addresses and skips all Python. `Recording` does the same
+with CPU operators, so a step that bakes in one client's values fails here as it would there.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+from support import assert_same_model, blobs, normed, small_recipe
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import fedlib as fl
+from fedlib.engine import rounds
+from fedlib.engine.graphs import Graphs
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.replays = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("a captured step cannot read a value on the host")
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        self.replays += 1
+        for operator, args, kwargs, result in self.calls if self.replays > 1 else ():
+            fresh = operator(*args, **kwargs)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if old is not None and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def with_graphs(monkeypatch):
+    def train(*arguments):
+        recordings, probe = [], rounds.probe
+
+        def capture(self, step):
+            with Recording() as recording:  # this runs the step, in place of the first replay
+                step()
+            recordings.append(recording)
+            return recording
+
+        def capturing(*arguments):
+            plan, needs = probe(*arguments)
+            return dataclasses.replace(plan, captured=True), needs
+
+        monkeypatch.setattr(Graphs, "capture", capture)
+        monkeypatch.setattr(rounds, "probe", capturing)
+        return fl.train(*arguments, device="cpu", lanes=1), sum(r.replays for r in recordings)
+
+    return train
+
+
+@pytest.mark.parametrize("name", [*fl.algorithms.BY_NAME, "harmofl:amplitude=full"])
+def test_replayed_steps_equal_uncaptured_ones(name, with_graphs):
+    recipe = small_recipe(momentum=0.5, schedule="cosine", participation=0.75)
+    expected = fl.train(blobs(), name, recipe, device="cpu")
+    run, replays = with_graphs(blobs(), name, recipe)
+    assert replays > 20
+    assert_same_model(run.model, expected.model)
+
+
+def test_replayed_steps_draw_fresh_noise_and_crops(with_graphs):
+    federation = fl.Federation(fl.Subset("digits", size=200), fl.partition.Noise(0.3), 3)
+    recipe = small_recipe(model="mlp:8", augment=True, rounds=2)
+    expected = fl.train(federation, "fedavg", recipe, device="cpu")
+    run, replays = with_graphs(federation, "fedavg", recipe)
+    assert replays > 20
+    assert_same_model(run.model, expected.model)
+
+
+def test_a_model_that_cannot_be_captured_runs_uncaptured(with_graphs):
+    def peeking(classes):
+        model = normed(classes)
+        model.register_forward_pre_hook(lambda _, x: (x[0] / x[0].max().item(),))
+        return model
+
+    expected = fl.train(blobs(), "fedavg", small_recipe(model=peeking), device="cpu")
+    run, replays = with_graphs(blobs(), "fedavg", small_recipe(model=peeking))
+    assert replays == 0
+    assert_same_model(run.model, expected.model, tolerance=0)
