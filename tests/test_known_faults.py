@@ -5,13 +5,14 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import assert_same_model, blobs, on_the_fixture, plain_loop, small_recipe
 from torch import nn
 
 import fedlib as fl
 from fedlib.algorithms.base import Client, Server
 from fedlib.partition import ById, ClientDirichlet, Dirichlet, Labels, Partition
 from fedlib.replica import Snapshot
+
+from support import assert_same_model, blobs, on_the_fixture, plain_loop, small_recipe
 
 
 def split(labels, partition, clients=None, x=None):

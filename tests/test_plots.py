@@ -1,8 +1,9 @@
 import matplotlib
 import numpy as np
-from support import blobs, small_recipe
 
 import fedlib as fl
+
+from support import blobs, small_recipe
 
 AWKWARD = [r"$\oops{$", "<b>bold</b>", "a & b"]
 

@@ -21,6 +21,7 @@ class Draw(IntEnum):
     BATCHES = 3
     STEP = 4
     SUBSETS = 5
+    SERVER = 6
 
 
 def random_stream(

@@ -54,6 +54,8 @@ class Graphs:
             except BaseException:
                 with contextlib.suppress(RuntimeError):
                     graph.capture_end()
+                # A failed capture leaves the generator's state marked as capturing.
+                self.generator.graphsafe_set_state(self.generator.clone_state())
                 raise
             graph.capture_end()
         return graph

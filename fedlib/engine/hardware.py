@@ -16,7 +16,8 @@ from fedlib.errors import InputError
 GPU_LANES = 10
 CPU = torch.device("cpu")
 
-_global_generator = threading.RLock()
+# Held for whatever only one thread may do: use the global generator, compile, or capture.
+turn = threading.RLock()
 _settings_lock, _settings, _settings_users, _cores = threading.Lock(), ExitStack(), 0, 1
 _idle_streams: dict[torch.device, queue.SimpleQueue] = {}
 
@@ -96,7 +97,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
     """Dropout and initialisers know only the global generator: make it this one, in turns."""
     shared = default_generator(generator.device)
-    with _global_generator:
+    with turn:
         if generator.device.type == "cuda":
             before = shared.graphsafe_get_state()
             shared.graphsafe_set_state(generator.graphsafe_get_state())

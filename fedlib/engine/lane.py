@@ -1,6 +1,5 @@
 """A lane trains one client at a time on its own replica. The local step is written here, once."""
 
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from fedlib.engine import hardware
 from fedlib.engine.feed import Feed, to_pixels
 from fedlib.engine.graphs import Graphs
 from fedlib.replica import Replica, Snapshot
-
-_compiler = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,8 @@ class Lane:
         self.total_loss.zero_()
         self.rate.fill_(self.recipe.rate(server.round))
         self.noise.fill_(self.feed.noise_levels[client.index])
-        kind = self._hold(self.algorithm.begin(client, server))
+        with self._randomness():
+            kind = self._hold(self.algorithm.begin(client, server))
         for batch in batches:
             if self.stopped:
                 raise KeyboardInterrupt
@@ -77,7 +75,8 @@ class Lane:
 
         client.terms, trained = self.terms, self.replica.snapshot()
         previous = dict(client.state)  # held until the stream has finished reading it
-        extras = self.algorithm.finish(client, trained, server)
+        with self._randomness():
+            extras = self.algorithm.finish(client, trained, server)
         # A hook may hand back the lane's own tensors, which the next client overwrites.
         client.state.update(self._detached(client.state))
         extras, counters = self._detached(extras), [c.clone() for c in self.replica.counters()]
@@ -116,6 +115,11 @@ class Lane:
         return tuple(kind)
 
     def step(self, batch: Tensor) -> None:
+        # Compiling is not thread-safe. A replayed step never comes here, so does not wait.
+        with hardware.turn if self.compiled else nullcontext():
+            self._step(batch)
+
+    def _step(self, batch: Tensor) -> None:
         recipe, algorithm, weights = self.recipe, self.algorithm, self.replica.weights
         x, y = self.feed.read(batch)
         if self.feed.noisy:
@@ -123,11 +127,13 @@ class Lane:
             x = x.addcmul_(noise.as_strided(x.shape, x.stride()), self.noise)
         with self._randomness():
             x = self._prepare(algorithm.transform(x, self.terms))
+        full = len(batch) == recipe.batch_size  # each other size would be compiled again
+        objective = self.compiled if self.compiled and full else algorithm.loss
         losses: list[Tensor] = []
 
         def backward() -> Tensor:
             with self._randomness(), self._autocast():
-                loss = self._loss(x, y)
+                loss = objective(self.replica.model, x, y, self.terms)
             parts = torch.autograd.grad(loss, self.replica.parameters, materialize_grads=True)
             torch._foreach_copy_(self.gradient_views, list(parts))
             losses.append(loss.detach())
@@ -145,13 +151,6 @@ class Lane:
             gradient = torch.add(gradient, self.velocity, alpha=recipe.momentum, out=self.velocity)
         weights.addcmul_(gradient, self.rate, value=-1)
         self.total_loss.add_(losses[0], alpha=len(batch))
-
-    def _loss(self, x: Tensor, y: Tensor) -> Tensor:
-        arguments = (self.replica.model, x, y, self.terms)
-        if self.compiled is None or len(x) != self.recipe.batch_size:
-            return self.algorithm.loss(*arguments)
-        with _compiler:  # tracing is not thread-safe, and replayed steps never come here
-            return self.compiled(*arguments)
 
     def _prepare(self, x: Tensor) -> Tensor:
         if self.feed.standardise is not None:

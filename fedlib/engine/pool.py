@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 class Pool:
     def __init__(self, lanes: list[Lane], backlog: int) -> None:
         self.lanes, self.backlog, self.device = lanes, backlog, lanes[0].device
-        self.streams = ExitStack()
+        self.size, self.streams = len(lanes), ExitStack()
         streams = [self.streams.enter_context(hardware.own_stream(self.device)) for _ in lanes]
         self.unclaimed = list(zip(lanes, streams, strict=True))
         self.local = threading.local()
@@ -56,12 +56,10 @@ class Pool:
         while pending:
             yield pending.popleft().result()
 
-    def stop(self) -> None:
-        """Make every lane give up at its next step."""
-        for lane in self.lanes:
-            lane.stopped = True
-
     def close(self) -> None:
-        self.stop()
+        for lane in self.lanes:
+            lane.stopped = True  # it gives up at its next step
         self.threads.shutdown(cancel_futures=True)
+        # Free the replicas and graphs now: the collector might do it during another run's capture.
+        self.lanes, self.unclaimed = [], []
         self.streams.close()

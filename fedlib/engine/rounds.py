@@ -150,7 +150,9 @@ class Simulation:
             if observe:
                 observe(index, Snapshot(upload.weights, upload.buffers))
             hardware.wait(self.device)  # before the lane's stream may reuse this memory
-        server.weights = self.algorithm.aggregate(server, mean, sums)
+        seed = torch_seed(self.seed, Draw.SERVER, server.round)
+        with hardware.drawing_from(torch.Generator(self.device).manual_seed(seed)):
+            server.weights = self.algorithm.aggregate(server, mean, sums)
         server.buffers, server.counters = buffers, counters
         if not server.weights.sum().isfinite():
             raise self.diverged("on the server")
@@ -171,8 +173,7 @@ class Simulation:
 
     def score(self, batches: Batches) -> tuple[float, float]:
         """The global model's accuracy and mean loss."""
-        lanes = len(self.pool.lanes)
-        chunks = np.array_split(np.arange(len(batches)), min(lanes, len(batches)))
+        chunks = np.array_split(np.arange(len(batches)), min(self.pool.size, len(batches)))
         tasks = [(lambda: self._scored, [batches[i] for i in chunk]) for chunk in chunks]
         accuracy, loss = self._mean(torch.cat(self._score(tasks)), batches)
         return accuracy, loss

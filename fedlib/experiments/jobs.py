@@ -101,7 +101,7 @@ def perform(job: AnyJob, key: str, folder: Path, using: Resources, progress: boo
         "data_digest": data.digest,
         "seconds": round(time.monotonic() - start, 2),
         "hardware": hardware.describe(simulation.device),
-        "lanes": len(simulation.pool.lanes),
+        "lanes": simulation.pool.size,
         "precision": "bfloat16" if simulation.plan.mixed else "float32",
         **records.provenance(),
     }

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -131,15 +131,18 @@ def _run_here(
         """None if another sweep has the job. Its lock dies with it, however it ends."""
         if time.time() >= deadline:
             return SKIPPED
+        lock = partial / f"{task.key}.lock"
         try:
-            with FileLock(partial / f"{task.key}.lock", timeout=1 if wait else 0):
+            with FileLock(lock, timeout=1 if wait else 0):
                 record = None if fresh else records.find(folder, task.key, task.data_digest)
                 if record is None:
                     bar = progress and at_once == 1
                     result = perform(_reread(task.job), task.key, partial, using, bar)
                     record = records.write(folder, task.specification, result)
                     checkpoint_path(partial, task.key, result["data_digest"]).unlink(True)
-                return record
+            with suppress(OSError):  # whoever comes next finds the record
+                lock.unlink()
+            return record
         except Timeout:
             return None
         except Exception as error:

@@ -103,7 +103,7 @@ class Selector(PaperSelector):
             known = self.features_[list(columns)].to_numpy()
             # Capped, so that the trees tell winners apart and not degrees of disaster.
             regrets = self.gains_.rsub(self.gains_.max(axis=1), axis=0).clip(upper=REGRET_CAP)
-            forest = ExtraTreesRegressor(300, min_samples_leaf=2, max_features=0.5, random_state=0)
+            forest = ExtraTreesRegressor(300, min_samples_split=4, max_features=0.5, random_state=0)
             forest.fit(known, regrets.squeeze(axis=1))
             self.forests_[tuple(columns)] = forest, forest.apply(known)
         return self.forests_[tuple(columns)]

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support import assert_same_model, blobs, dropping, on_the_fixture, small_recipe
 
 import fedlib as fl
+
+from support import assert_same_model, blobs, dropping, on_the_fixture, small_recipe
 
 EVERY = [kind() for kind in fl.algorithms.ALL]
 EVERY += [fl.FedRS(rule="reference"), fl.HarmoFL(amplitude="full")]

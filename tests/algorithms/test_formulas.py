@@ -6,7 +6,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import assert_same_model, blobs, normed, on_the_fixture, plain_loop, small_recipe
 from torch import nn
 from torch.nn import functional as F
 
@@ -14,6 +13,8 @@ import fedlib as fl
 from fedlib.algorithms.base import Client
 from fedlib.algorithms.harmofl import spectrum, with_amplitude
 from fedlib.engine.rounds import Resources, Simulation
+
+from support import assert_same_model, blobs, normed, on_the_fixture, plain_loop, small_recipe
 
 K, B, SHARES = np.array([1, 2, 4]), np.array([0, 1, 3]), np.array([1, 2, 5]) / 8
 

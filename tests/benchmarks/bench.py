@@ -17,13 +17,14 @@ import pandas as pd
 import psutil
 import torch
 import typer
-from simulators import OURS, PEERS, as_usually_written
 from torch import nn
 
 import fedlib as fl
 from fedlib.engine import hardware
 from fedlib.partition import IID, ById, Dirichlet
 from fedlib.selection.fingerprints import subsets
+
+from simulators import OURS, PEERS, as_usually_written
 
 DEVICE = hardware.pick_device()
 GPU = DEVICE.type == "cuda"
@@ -216,9 +217,7 @@ PARTS = (peers, untuned, algorithms, fingerprint, resnet, sweeps, scaling, comma
 
 def main(names: Annotated[list[str] | None, typer.Argument(help="By default all parts.")] = None):
     parts = {part.__name__: part for part in PARTS}
-    print(
-        f"{hardware.describe(DEVICE)}, {hardware.most_lanes(DEVICE)} lanes, torch {torch.__version__}"
-    )
+    print(f"{hardware.describe(DEVICE)}, {hardware.most_lanes(DEVICE)} lanes,", torch.__version__)
     for part in [parts[name] for name in names or parts]:
         print(f"\n{part.__name__}: {part.__doc__}", flush=True)
         print(part().round(3).to_string(), flush=True)

@@ -6,12 +6,13 @@ import time
 
 import numpy as np
 import pytest
-from support import assert_same_model, blobs, dropping, small_recipe
 
 import fedlib as fl
 from fedlib.engine import checkpoint
 from fedlib.engine.rounds import Simulation
 from fedlib.experiments import jobs
+
+from support import assert_same_model, blobs, dropping, small_recipe
 
 STATEFUL = ["feddyn", "scaffold", "moon", "harmofl", "fedavgm", "fedadam", "fedyogi"]
 RECIPE = small_recipe(model=dropping, rounds=24, participation=0.5, momentum=0.5, schedule="cosine")

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from support import blobs, small_recipe
 from torch.nn import functional as F
 
 import fedlib as fl
 from fedlib.engine.feed import Feed
+
+from support import blobs, small_recipe
 
 
 def random_images(partition, clients, count=40):

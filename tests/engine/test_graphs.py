@@ -8,13 +8,14 @@ import dataclasses
 
 import pytest
 import torch
-from support import assert_same_model, blobs, normed, small_recipe
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedlib as fl
 from fedlib.engine import rounds
 from fedlib.engine.graphs import Graphs
+
+from support import assert_same_model, blobs, normed, small_recipe
 
 
 class Recording(TorchDispatchMode):

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import assert_same_model, blobs, dropping, normed, plain_loop, small_recipe
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,6 +15,8 @@ import fedlib as fl
 from fedlib.engine import hardware
 from fedlib.engine.probe import initial_model
 from fedlib.engine.rounds import Resources, Simulation
+
+from support import assert_same_model, blobs, dropping, normed, plain_loop, small_recipe
 
 DIGITS = fl.Federation("digits", fl.partition.Dirichlet(0.5))
 
@@ -66,6 +67,30 @@ def test_dropout_depends_on_neither_lanes_nor_the_global_generator(device):
         torch.manual_seed(lanes)
         runs.append(fl.train(federation, "fedavg", recipe, lanes=lanes, device=device))
     assert_same_model(runs[0].model, runs[1].model, tolerance=0)
+
+
+def test_an_algorithms_own_random_draws_follow_the_seed():
+    class Jittery(fl.FedAvg):
+        def begin(self, client, server):
+            return {"scale": torch.rand(())}
+
+        def correct(self, gradient, weights, terms):
+            gradient.mul_(terms["scale"]).add_(torch.randn_like(gradient), alpha=0.01)
+
+        def aggregate(self, server, mean, sums):
+            return mean + 0.01 * torch.randn_like(mean)
+
+    first, again = (fl.train(blobs(), Jittery(), small_recipe(), device="cpu") for _ in range(2))
+    assert_same_model(first.model, again.model, tolerance=0)
+
+
+def test_bfloat16_is_kept_from_maps_narrower_than_their_stride():
+    recipe = fl.Recipe("resnet18:width=4", rounds=1, local_epochs=1)
+    exact = dataclasses.replace(recipe, precision="float32")
+    runs = [fl.train(DIGITS, "fedavg", r, device="cpu") for r in (recipe, exact)]
+    assert runs[0].history.equals(runs[1].history)
+    with pytest.raises(fl.InputError, match="narrower"):
+        fl.train(DIGITS, "fedavg", dataclasses.replace(recipe, precision="bfloat16"), device="cpu")
 
 
 def test_training_leaves_global_state_alone():
@@ -196,7 +221,7 @@ def test_lanes_fit_the_free_memory_and_state_that_cannot_is_refused(monkeypatch)
     recipe = fl.Recipe("mlp:500", rounds=1, local_epochs=1)  # 1 MB
     monkeypatch.setattr(hardware, "free_memory", lambda _: 30 * 2**20)
     with Simulation(crowd(100), fl.FedAvg(), recipe, 0, Resources("cpu", 8)) as simulation:
-        assert 1 <= len(simulation.pool.lanes) <= 3
+        assert 1 <= simulation.pool.size <= 3
     with pytest.raises(fl.InputError, match=r"feddyn's state for 100 clients needs 0\.09 GiB"):
         fl.train(crowd(100), "feddyn", recipe)
     assert fl.train(crowd(100), "feddyn", dataclasses.replace(recipe, participation=0.05)).score

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import blobs, normed, small_recipe
 
 import fedlib as fl
 from fedlib.experiments import sweeps
 from fedlib.files import data_folder, results_folder
+
+from support import blobs, normed, small_recipe
 
 DIGITS = fl.Federation("digits", fl.partition.Labels(2))
 QUICK = fl.Recipe("mlp:8", rounds=6, local_epochs=1)

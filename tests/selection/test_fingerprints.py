@@ -4,13 +4,14 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import blobs, normed, plain_loop, small_recipe
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 import fedlib as fl
 from fedlib.engine.rounds import Simulation
 from fedlib.selection.fingerprints import subsets
+
+from support import blobs, normed, plain_loop, small_recipe
 
 
 def test_equals_brute_force_from_a_federation_and_from_state_dicts(device):

@@ -1,0 +1,98 @@
+"""What users have stored must keep opening. The samples in formats/ are never regenerated."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fedlib as fl
+from fedlib.identity import digest
+
+SAMPLES = Path(__file__).parent / "formats"
+FEDERATION = fl.Federation("digits", fl.partition.Labels(4), clients=3)
+RECIPE = fl.Recipe("mlp:4", rounds=4, local_epochs=1, precision="float32")
+WORK = (FEDERATION, fl.Scaffold(), RECIPE)
+
+
+def copied(name, tmp_path):
+    return Path(shutil.copytree(SAMPLES / name, tmp_path / name))
+
+
+def test_format_1_records_are_served(tmp_path):
+    jobs = [fl.Job(*WORK), fl.FingerprintJob(FEDERATION, RECIPE, rounds=2)]
+    table = fl.sweep(jobs, copied("records-1", tmp_path), budget=0)
+    assert table["status"].tolist() == ["done", "done"]
+    assert fl.curves(table)["round"].tolist() == [1, 2, 3, 4]
+    assert len(table["fingerprint"][1].variances) == 3
+
+
+def test_a_format_1_checkpoint_resumes(tmp_path):
+    folder = copied("checkpoint-1", tmp_path)
+    with zipfile.ZipFile(next(folder.iterdir())) as archive:
+        stored = [row["seconds"] for row in json.loads(archive.read("header.json"))["history"]]
+    resumed = fl.train(*WORK, checkpoint=folder)
+    assert resumed.seconds[:2].tolist() == stored
+    assert resumed.history["loss"].tolist() == pytest.approx(
+        fl.train(*WORK).history["loss"].tolist(), 1e-4
+    )
+
+
+def test_a_format_1_catalogue_opens():
+    catalogue = fl.Catalogue.load(SAMPLES / "catalogue-1.json")
+    [entry] = catalogue.entries
+    assert len(entry.curves["scaffold"]) == 4
+    assert (
+        fl.recommend(entry.fingerprint, RECIPE, catalogue=catalogue).algorithm.name == entry.winner
+    )
+
+
+def test_newer_formats_are_refused_and_left_alone(tmp_path):
+    records, checkpoints = copied("records-1", tmp_path), copied("checkpoint-1", tmp_path)
+    for path in [*records.iterdir(), tmp_path / "catalogue.json"]:
+        path.write_text('{"format": 2}')
+    with zipfile.ZipFile(next(checkpoints.iterdir()), "w") as archive:
+        archive.writestr("header.json", '{"format": 2}')
+    for opening in (
+        lambda: fl.sweep([WORK], records),
+        lambda: fl.train(*WORK, checkpoint=checkpoints),
+        lambda: fl.Catalogue.load(tmp_path / "catalogue.json"),
+    ):
+        with pytest.raises(fl.InputError, match="newer fedlib"):
+            opening()
+    assert {path.read_text() for path in records.iterdir()} == {'{"format": 2}'}
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    folder = copied("checkpoint-1", tmp_path)
+    with (
+        zipfile.ZipFile(next(folder.iterdir()), "a") as archive,
+        archive.open("x.npy", "w") as file,
+    ):
+        np.save(file, np.array([Payload()]))
+    with pytest.warns(UserWarning, match="damaged"):
+        fl.train(*WORK, checkpoint=folder)
+    assert not (tmp_path / "ran").exists()
+
+
+PINNED = json.loads((SAMPLES / "revisions.json").read_text())
+
+
+@pytest.mark.parametrize("name", fl.algorithms.BY_NAME)
+def test_a_records_key_changes_when_and_only_when_the_result_does(name):
+    """If the loss has moved, raise the algorithm's or the engine's revision, and pin both anew."""
+    federation = fl.Federation(fl.Subset("digits", size=300), fl.partition.Dirichlet(0.5), 4)
+    recipe = fl.Recipe(
+        "mlp:16", 3, 2, 20, 0.2, momentum=0.5, participation=0.75, augment=True, precision="float32"
+    )
+    key, loss = PINNED[name]
+    assert digest(fl.Job(federation, name, recipe).specification()) == key
+    assert fl.train(federation, name, recipe, device="cpu").history["loss"].iloc[
+        -1
+    ] == pytest.approx(loss, abs=1e-4)

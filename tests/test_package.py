@@ -1,0 +1,77 @@
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fedlib import cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+UNTOUCHED = """
+import random, sys, warnings
+import matplotlib, numpy, torch
+
+def state():
+    return (
+        torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist(),
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic,
+        torch.get_float32_matmul_precision(), torch.is_grad_enabled(),
+        numpy.random.get_state()[1].tolist(), numpy.geterr(), numpy.get_printoptions(),
+        random.getstate(), {k: v for k, v in dict.items(matplotlib.rcParams)},
+    )
+
+before = state()
+from fedlib import *
+assert state() == before
+assert not {"papermill", "distributed", "nbformat"} & set(sys.modules)
+"""
+
+
+def test_importing_everything_changes_no_global_state():
+    done = subprocess.run([sys.executable, "-c", UNTOUCHED], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def examples(page, language):
+    """The page's code blocks, but for those that need a cluster or the reader's files."""
+    pattern = rf"(<!-- not run -->\n)?```{language}\n(.*?)```"
+    found = re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL)
+    return [code for skipped, code in found if not skipped]
+
+
+@pytest.mark.filterwarnings("ignore:no test set")
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python")], ids=lambda p: p.name)
+def test_the_docs_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {"__name__": "__main__"}
+    for code in examples(page, "python"):
+        exec(code, scope)
+    assert "fl" in scope
+
+
+COMMANDS = [
+    line
+    for page in PAGES
+    for code in examples(page, "sh")
+    for line in code.splitlines()
+    if re.match(r"fedlib .*\bdigits\b", line)
+]
+
+
+@pytest.mark.parametrize("line", dict.fromkeys(COMMANDS))
+def test_the_docs_commands_run(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    assert stop.value.code == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
