@@ -61,7 +61,12 @@ def describe_work(
     )
     partition = fl.partition.parse(split or "by-id")
     # Read once here, and not again by each step that follows.
-    subset = {"classes": classes, "size": size, "image_size": image_size, "seed": seed}
+    subset: dict[str, Any] = {
+        "classes": classes,
+        "size": size,
+        "image_size": image_size,
+        "seed": seed,
+    }
     source = fl.load(data, client_column=client_column, **subset)
     if split is None and source.clients is None:
         warnings.warn("the data names no clients, so it is split IID; see --split", stacklevel=1)
@@ -110,7 +115,9 @@ def recommend(
         executor=scheduler,
         device=device,
     )
-    print(json.dumps(answer.to_json(), indent=2) if as_json else f"{federation}\n\n{answer}")
+    option = f"--algorithm {fl.algorithms.label(answer.algorithm)}"
+    text = f"{federation}\n\n{answer}\nor `fedlib train` with the same options and {option}"
+    print(json.dumps(answer.to_json(), indent=2) if as_json else text)
 
 
 @app.command()

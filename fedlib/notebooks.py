@@ -42,7 +42,10 @@ def run(folder: Path, names: Sequence[str], parameters: dict[str, Any]) -> Itera
     scale, fresh = parameters.get("scale", "study"), parameters.get("fresh", False)
     if fresh not in (True, False):
         raise InputError(f"fresh must be true or false, not {fresh!r}")
-    elsewhere = output_folder(folder.resolve().parent, scale, fresh)
+    root = folder.resolve().parent
+    elsewhere = output_folder(root, scale, fresh)
+    if not elsewhere and parameters.keys() - {"scale", "fresh", "scheduler"}:
+        elsewhere = root / "output" / scale
     for path in chosen:
         target = elsewhere / path.name if elsewhere else path
         _execute(path, target, parameters, keep_parameters=elsewhere is not None)

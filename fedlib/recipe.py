@@ -76,6 +76,5 @@ class Recipe:
     def __repr__(self) -> str:
         shown = {name: repr(value) for name, value in self.changes().items()}
         if "model" in shown:
-            own = callable(self.model)
-            shown["model"] = self.model_name if own else repr(self.model_name)
+            shown["model"] = self.model_name if callable(self.model) else repr(self.model_name)
         return f"Recipe({', '.join(f'{name}={value}' for name, value in shown.items())})"

@@ -63,7 +63,8 @@ class Recommendation:
     @property
     def code(self) -> str:
         prefix = "fl." if type(self.algorithm) in algorithms.ALL else ""
-        return f"fl.train(federation, {prefix}{self.algorithm!r}, fl.{self.recipe!r})"
+        recipe = "recipe" if callable(self.recipe.model) else f"fl.{self.recipe!r}"
+        return f"fl.train(federation, {prefix}{self.algorithm!r}, {recipe})"
 
     @property
     def verdict(self) -> str:

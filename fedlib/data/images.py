@@ -1,6 +1,7 @@
 """Decode image files, however they were saved, into one uint8 array."""
 
 import io
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,11 +17,12 @@ from fedlib.errors import InputError
 # What to call an image in an error, and the image: a file, its bytes, or already opened.
 Picture = tuple[str, Path | bytes | Image.Image]
 SIZES_SAMPLED = 500
+LONGEST_SIDE = 256  # a round on full-size photographs would take hours
 
 
 def decode(pictures: Sequence[Picture], image_size: int | None) -> np.ndarray:
-    """N×H×W×C at `image_size`, or else the commonest size; C is 1 if no image has colour."""
-    width, height = (image_size, image_size) if image_size else _commonest_size(pictures)
+    """N×H×W×C at `image_size`, if that is given; C is 1 if no image has colour."""
+    width, height = (image_size, image_size) if image_size else _default_size(pictures)
     shape = (len(pictures), height, width, 3)
     check_fits(
         f"decoding {len(pictures):,} images of {width}×{height}", np.prod(shape, dtype=float)
@@ -56,7 +58,8 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         raise InputError(f"{name} is not a readable image: {error}") from error
 
 
-def _commonest_size(pictures: Sequence[Picture]) -> tuple[int, int]:
+def _default_size(pictures: Sequence[Picture]) -> tuple[int, int]:
+    """The commonest size, scaled down if it is large."""
     sizes: Counter[tuple[int, int]] = Counter()
     for picture in pictures[:: -(-len(pictures) // SIZES_SAMPLED)]:
         with _opened(picture) as image:
@@ -64,4 +67,10 @@ def _commonest_size(pictures: Sequence[Picture]) -> tuple[int, int]:
             on_its_side = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
             sizes[(image.height, image.width) if on_its_side else image.size] += 1
     commonest = [size for size, count in sizes.items() if count == max(sizes.values())]
-    return sorted(commonest)[(len(commonest) - 1) // 2]
+    width, height = sorted(commonest)[(len(commonest) - 1) // 2]
+    scale = min(1, LONGEST_SIDE / max(width, height))
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    if scale < 1:
+        change = f"{width}×{height} are read at {size[0]}×{size[1]}"
+        warnings.warn(f"images of {change}; image_size chooses another size", stacklevel=2)
+    return size

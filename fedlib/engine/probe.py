@@ -16,7 +16,7 @@ from fedlib.data.dataset import Dataset
 from fedlib.engine import hardware
 from fedlib.engine.feed import Draw, Feed, to_pixels, torch_seed
 from fedlib.engine.lane import Lane, Plan
-from fedlib.errors import InputError
+from fedlib.errors import InputError, check_memory
 from fedlib.kernels import SparseConv2d
 from fedlib.models import Network
 from fedlib.recipe import Recipe
@@ -105,17 +105,23 @@ def _trial(model: nn.Module, algorithm: FedAvg, feed: Feed, plan: Plan) -> tuple
         return not before.equal(hardware.default_generator(feed.device).get_state())
 
     buffers, host_draws = lane.replica.buffers(), _host_generators()
-    upload = train(2)
-    is_random = draws(lambda: train(2))  # the second visit is the first to use a client's state
-    train(3)
-    per_sample = max(0, saved[-1] - saved[-2])
+    batch = min(feed.recipe.batch_size, max(map(len, feed.indices)))
     try:
         train(1)
         lone_ok = True
     except ValueError as error:
+        if isinstance(error, InputError):
+            raise
         if feed.recipe.batch_size == 1:
             raise InputError("this model's BatchNorm needs a batch_size of 2 or more") from error
         lone_ok = False
+    # Known from one sample, since a few huge images might already be too many to try.
+    activations = batch * max(0, saved[-1] - 2 * server.weights.nbytes)
+    check_step_fits(activations, hardware.free_memory(feed.device))
+    upload = train(2)
+    is_random = draws(lambda: train(2))  # by now the client has state, and its steps use it
+    train(3)
+    per_sample = max(0, saved[-1] - saved[-2])
     test = [(feed.x_test[:2], feed.y_test[:2])]
     random_eval = draws(lambda: lane.score(server.snapshot, server.counters, None, test))
 
@@ -125,11 +131,14 @@ def _trial(model: nn.Module, algorithm: FedAvg, feed: Feed, plan: Plan) -> tuple
     plan = dataclasses.replace(
         plan, random=is_random, random_eval=random_eval, lone_ok=lone_ok, captured=captured
     )
-    batch = min(feed.recipe.batch_size, max(map(len, feed.indices)))
     held = [s.weights if isinstance(s, Replica) else s for s in lane.slots.values()]
     vectors = 6 * server.weights.nbytes + sum(tensor.nbytes for tensor in held)
     state = sum(tensor.nbytes for tensor in client.state.values())
     return plan, Needs(vectors + 3 * batch * per_sample + 2 * upload, upload, state)
+
+
+def check_step_fits(needed: float, free: float) -> None:
+    check_memory("one training step", needed, free, "lower image_size or batch_size")
 
 
 def _refuse_narrow_maps(layer: Any, inputs: tuple[Tensor, ...]) -> None:

@@ -18,7 +18,7 @@ from fedlib.engine import hardware
 from fedlib.engine.feed import Draw, Feed, random_stream, torch_seed
 from fedlib.engine.lane import Lane, Upload
 from fedlib.engine.pool import Pool
-from fedlib.engine.probe import initial_model, new_server, probe
+from fedlib.engine.probe import check_step_fits, initial_model, new_server, probe
 from fedlib.errors import Diverged, InputError, check_count, check_memory
 from fedlib.recipe import Recipe
 from fedlib.replica import Replica, Snapshot
@@ -91,7 +91,7 @@ class Simulation:
             remedy = "use fewer clients or rounds, a smaller model, or a stateless algorithm"
             check_memory(what, trained * needs.client_state, free, remedy)
             free -= trained * needs.client_state
-        check_memory("one training step", needs.lane, free, "lower batch_size or image_size")
+        check_step_fits(needs.lane, free)
         count = int(min(self.using.lanes or hardware.most_lanes(self.device), free // needs.lane))
         lanes = [Lane(self.model, self.algorithm, self.feed, self.plan) for _ in range(count)]
         # While the longest client trains, the other lanes' uploads wait their turn to be summed.

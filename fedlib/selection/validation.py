@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedlib.engine.training import score
 from fedlib.selection.catalogue import Catalogue, Entry
 from fedlib.selection.selectors import PaperSelector, Selector
 
@@ -20,7 +19,7 @@ def judge(known: Catalogue, queries: Sequence[Entry]) -> pd.DataFrame:
     single, rows = known.scores().mean().idxmax(), []
     for entry in queries:
         query, scores = (entry.fingerprint, entry.recipe), pd.Series(entry.scores)
-        early = {name: score((c or [0])[:RACE_ROUNDS][-1:]) for name, c in entry.curves.items()}
+        early = {name: (c or [0])[:RACE_ROUNDS][-1] for name, c in entry.curves.items()}
         ranking = ours.rank(*query)
         has_direction = entry.fingerprint.variances.any()
         picks = ["fedavg", single, max(early, key=early.__getitem__)]

@@ -86,6 +86,12 @@ def test_mixed_sizes_take_the_commonest(tmp_path):
     assert fl.load(tmp_path, image_size=5).shape == (3, 5, 5)
 
 
+def test_photographs_are_scaled_down_aloud(tmp_path):
+    write(tmp_path, save=lambda image, path: image.resize((400, 300), Image.NEAREST).save(path))
+    with pytest.warns(UserWarning, match="400×300 are read at 256×192"):
+        assert fl.load(tmp_path).shape == (1, 192, 256)
+
+
 @pytest.mark.parametrize("layout", ["{client}", "{client}/train", "train/{client}"])
 @pytest.mark.parametrize("test", ["test", None])
 def test_a_folder_per_client(layout, test, tmp_path):
