@@ -28,7 +28,8 @@ class Partition:
 
     def __str__(self) -> str:
         fields = [(f, getattr(self, f.name)) for f in dataclasses.fields(self)]
-        shown = [str(v) for i, (f, v) in enumerate(fields) if i == 0 or v != f.default]
+        shown = [str(value) for _, value in fields[:1]]
+        shown += [f"{f.name}={value}" for f, value in fields[1:] if value != f.default]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 

@@ -1,7 +1,7 @@
 """Which algorithm for this federation?"""
 
 import dataclasses
-import html
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ import pandas as pd
 from fedlib import algorithms
 from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
+from fedlib.display import as_html
 from fedlib.errors import Diverged, InputError, check_choice
 from fedlib.experiments.jobs import Job
 from fedlib.experiments.sweeps import sweep
@@ -112,12 +113,8 @@ class Recommendation:
         return "\n\n".join([self.verdict, *tables, self.code])
 
     def _repr_html_(self) -> str:
-        tables = (
-            f"<p>{title}:</p>{table.to_html(index=False, classes='tex2jax_ignore')}"
-            for title, table in self._sections().items()
-        )
-        verdict, code = html.escape(self.verdict), html.escape(self.code)
-        return f"<p><b>{verdict}</b></p>{''.join(tables)}<pre>{code}</pre>"
+        sections = itertools.chain.from_iterable(self._sections().items())
+        return as_html(self.verdict, *sections, f"Train with {self.code}", index=False)
 
 
 def recommend(

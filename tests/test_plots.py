@@ -1,3 +1,5 @@
+import re
+
 import matplotlib
 import numpy as np
 
@@ -11,8 +13,10 @@ AWKWARD = [r"$\oops{$", "<b>bold</b>", "a & b"]
 def test_class_names_stay_text(tmp_path):
     x, y = np.zeros((30, 2)), AWKWARD * 10
     federation = fl.Federation(fl.Dataset(x, y, x, y), fl.partition.ById(y))
-    assert "<b>bold" not in federation._repr_html_()
-    assert "&lt;b&gt;bold" in federation._repr_html_()
+    for markup in (federation._repr_html_(), federation.label_counts._repr_html_()):
+        assert "<b>bold" not in markup
+        assert "&lt;b&gt;bold" in markup
+        assert not re.search(r"\$[^<]*\$", markup)  # which MathJax would typeset
     figure = fl.plots.label_counts(federation)
     figure.savefig(tmp_path / "counts.png")  # a formula would fail to parse
     shown = [label.get_text().replace(r"\$", "$") for label in figure.axes[0].get_yticklabels()]

@@ -1,6 +1,5 @@
 """A data set shared among clients."""
 
-import html
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ import pandas as pd
 
 from fedlib.data import sources
 from fedlib.data.dataset import Dataset, encode
+from fedlib.display import NamedTable, as_html
 from fedlib.errors import InputError, check_count
 from fedlib.identity import describe
 from fedlib.partition import ById, Noise, Partition
@@ -105,7 +105,7 @@ class Federation:
         counts = np.zeros((len(names), self.dataset.classes), int)
         np.add.at(counts, (owners, self.dataset.y_train), 1)
         classes = pd.Index(self.dataset.class_names, name="class")
-        return pd.DataFrame(counts, pd.Index(names, name="client"), classes)
+        return NamedTable(counts, pd.Index(names, name="client"), classes)
 
     def specification(self) -> dict[str, Any]:
         """Built-in data goes by name, so that its records can be read without it."""
@@ -118,8 +118,5 @@ class Federation:
         return f"{sources.name_of(self.data)}; {self.partition}; {clients}; seed {self.seed}"
 
     def _repr_html_(self) -> str:
-        title = f"<b>Federation</b>: {html.escape(str(self))}"
-        if not sources.is_at_hand(self.data):
-            return title
-        table = self.label_counts.to_html(max_rows=12, max_cols=20, classes="tex2jax_ignore")
-        return f"{title}<br>{html.escape(repr(self.dataset))}{table}"
+        parts = (repr(self.dataset), self.label_counts) if sources.is_at_hand(self.data) else ()
+        return as_html(f"Federation: {self}", *parts, max_rows=12, max_cols=20)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
-from tqdm.auto import tqdm
 
 from fedlib.data.dataset import check_fits
+from fedlib.display import bar
 from fedlib.errors import InputError
 
 # What to call an image in an error, and the image: a file, its bytes, or already opened.
@@ -28,7 +28,7 @@ def decode(pictures: Sequence[Picture], image_size: int | None) -> np.ndarray:
         f"decoding {len(pictures):,} images of {width}×{height}", np.prod(shape, dtype=float)
     )
     pixels = np.empty(shape, np.uint8)
-    for row, picture in enumerate(tqdm(pictures, "Decoding", leave=False, delay=1)):
+    for row, picture in enumerate(bar(pictures, "Decoding", len(pictures) > 1000)):
         pixels[row] = read_rgb(picture, width, height)
     grey = all((image == image[..., :1]).all() for image in pixels)
     return pixels[..., :1].copy() if grey else pixels

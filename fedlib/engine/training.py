@@ -1,7 +1,6 @@
 """`train`, and the run that it returns."""
 
 import dataclasses
-import html
 import os
 import time
 from collections.abc import Iterator
@@ -13,12 +12,12 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from fedlib import algorithms
 from fedlib.algorithms import FedAvg
 from fedlib.data.dataset import as_samples
 from fedlib.data.federation import Federation
+from fedlib.display import as_html, bar
 from fedlib.engine import REVISION, checkpoint
 from fedlib.engine.feed import to_pixels
 from fedlib.engine.probe import initial_model
@@ -71,8 +70,7 @@ class Run:
         )
 
     def _repr_html_(self) -> str:
-        table = self.history.to_html(index=False, max_rows=6, float_format="{:.3f}".format)
-        return f"<b>Run</b>: {html.escape(repr(self))}{table}"
+        return as_html(repr(self), self.history.round(3), index=False, max_rows=6)
 
 
 def specification(
@@ -108,8 +106,8 @@ def run_rounds(
     history = checkpoint.restore(path, simulation) if path else []
     yield from history
     first_save = next_save = time.monotonic() + save_after
-    name, quiet = simulation.algorithm.name, {} if progress else {"disable": True}
-    with tqdm(None, name, rounds, False, initial=len(history), unit="round", **quiet) as bar:
+    name = simulation.algorithm.name
+    with bar(None, name, progress, total=rounds, initial=len(history), unit="round") as shown:
         for round_ in range(len(history) + 1, rounds + 1):
             start = time.monotonic()
             train_loss = simulation.train_round()
@@ -121,8 +119,8 @@ def run_rounds(
             if path and now >= (first_save if round_ == rounds else next_save):
                 checkpoint.save(path, simulation, history)
                 next_save = now + max(save_after, (time.monotonic() - now) / SAVING_SHARE)
-            bar.set_postfix_str(f"accuracy {accuracy:.1%}", refresh=False)
-            bar.update()
+            shown.set_postfix_str(f"accuracy {accuracy:.1%}", refresh=False)
+            shown.update()
             yield history[-1]
 
 

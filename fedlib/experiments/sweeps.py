@@ -13,9 +13,9 @@ from typing import Any
 
 import pandas as pd
 from filelock import FileLock, Timeout
-from tqdm.auto import tqdm
 
 from fedlib.data import sources
+from fedlib.display import bar
 from fedlib.engine import hardware
 from fedlib.engine.rounds import Resources
 from fedlib.errors import InputError, check_number
@@ -82,9 +82,8 @@ def sweep(
             finished = _run_here(tasks, folder, fresh, deadline, device, progress)
         else:
             finished = _run_elsewhere(tasks, folder, deadline, device, executor)
-        quiet = {} if progress else {"disable": True}
         with closing(finished):
-            outcomes.update(tqdm(finished, "Jobs", len(tasks), False, unit="job", **quiet))
+            outcomes.update(bar(finished, "Jobs", progress, total=len(tasks), unit="job"))
     return tables.table(listed, [outcomes[key] for key in keys])
 
 
@@ -136,8 +135,8 @@ def _run_here(
             with FileLock(lock, timeout=1 if wait else 0):
                 record = None if fresh else records.find(folder, task.key, task.data_digest)
                 if record is None:
-                    bar = progress and at_once == 1
-                    result = perform(_reread(task.job), task.key, partial, using, bar)
+                    shown = progress and at_once == 1
+                    result = perform(_reread(task.job), task.key, partial, using, shown)
                     record = records.write(folder, task.specification, result)
                     checkpoint_path(partial, task.key, result["data_digest"]).unlink(True)
             with suppress(OSError):  # whoever comes next finds the record

@@ -20,6 +20,7 @@ from torch import Tensor
 from fedlib.algorithms import FedAvg
 from fedlib.data.dataset import Dataset, stratified
 from fedlib.data.federation import Federation
+from fedlib.display import as_html
 from fedlib.engine import hardware
 from fedlib.engine.feed import Draw, random_stream
 from fedlib.engine.rounds import Batches, Resources, Simulation
@@ -33,7 +34,7 @@ REVISION = 1
 MOST_CLIENTS = 20
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Fingerprint:
     """Entry ℓ − 1 of `variances`, `means` and `losses` is about the averages of ℓ clients."""
 
@@ -63,9 +64,13 @@ class Fingerprint:
         columns = {"variance": self.variances, "mean accuracy": self.means, "loss": self.losses}
         return pd.DataFrame(columns, index)
 
+    def __repr__(self) -> str:
+        variances = ", ".join(f"{variance:.2g}" for variance in self.variances)
+        return f"Fingerprint({len(self.sizes):,} clients; variances {variances})"
+
     def _repr_html_(self) -> str:
-        table = self.to_frame().to_html(max_rows=10, float_format="{:.3g}".format)
-        return f"<b>Fingerprint</b> of {len(self.sizes):,} clients{table}"
+        title = f"Fingerprint of {len(self.sizes):,} clients"
+        return as_html(title, self.to_frame(), max_rows=10, float_format="{:.3g}".format)
 
 
 def fingerprint(
@@ -115,7 +120,7 @@ def measure(
 
 def fingerprint_from_states(
     model: torch.nn.Module,
-    states: Sequence[Mapping[str, Tensor]],
+    states: Sequence[Mapping[str, Tensor] | None],
     sizes: Sequence[int],
     x: Any,
     y: Any,
@@ -129,13 +134,15 @@ def fingerprint_from_states(
 ) -> Fingerprint:
     """The fingerprint of a deployment, from its clients' state dicts after round ten.
 
-    `x` and `y` are the server's held-out samples, as floats that `model` reads, and their class
-    numbers. `start`, the global state that the round began from, and `curve`, the accuracies of
-    the rounds before it, sharpen a recommendation.
+    A client that sat that round out has a size, and None for a state. `x` and `y` are the
+    server's held-out samples, as floats that `model` reads, and their class numbers. `start`, the
+    global state that the round began from, and `curve`, the accuracies of the rounds before it,
+    sharpen a recommendation.
     """
     if len(states) != len(sizes):
         raise InputError(f"there are {len(states)} states but {len(sizes)} sizes")
-    _check_settings(len(sizes), max_subsets, holdout)
+    sent = {index: state for index, state in enumerate(states) if state is not None}
+    _check_settings(len(sent), max_subsets, holdout)
     for index, size in enumerate(sizes):
         check_count(f"the size of client {index}", size)
     data = Dataset(x, y, x, y)
@@ -157,9 +164,9 @@ def fingerprint_from_states(
                 raise InputError(f"{name} has NaN or infinite weights")
             return Snapshot(weights.clone(), buffers)
 
-        chosen = np.random.default_rng(seed).permutation(len(states))[:MOST_CLIENTS].tolist()
+        chosen = np.random.default_rng(seed).permutation(list(sent))[:MOST_CLIENTS].tolist()
         batches = _held_out(simulation, holdout, len(chosen))
-        models = {index: flatten(f"the state of client {index}", states[index]) for index in chosen}
+        models = {index: flatten(f"the state of client {index}", sent[index]) for index in chosen}
         origin = None if start is None else flatten("start", start).weights
         return _summarise(simulation, models, np.array(sizes), origin, curve, max_subsets, batches)
 

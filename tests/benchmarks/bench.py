@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import types
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -163,28 +164,34 @@ def sweeps():
 
 
 def scaling():
-    """More data and more clients. Memory is the process's growth over the run."""
-    rows, process = {}, psutil.Process()
-    for size, clients, participation, name in [
-        (5_000, 10, 1, "fedavg"),
-        (50_000, 10, 1, "fedavg"),
-        (50_000, 1000, 1, "fedavg"),
-        (50_000, 10_000, 0.01, "fedavg"),
-        (50_000, 10_000, 0.01, "scaffold"),
-    ]:
-        federation, peak = cifar(size, IID(), clients), []
+    """Ten times the data, and a hundred times the clients."""
+    recipe, cases = fl.Recipe(rounds=2, local_epochs=1), [(5_000, 10), (50_000, 10), (50_000, 1000)]
+    seconds = {(n, k): round_seconds(cifar(n, IID(), k), "fedavg", recipe) for n, k in cases}
+    return pd.Series(seconds, name="round (s)").rename_axis(["images", "clients"]).to_frame()
 
-        class Watched(fl.algorithms.BY_NAME[name]):
-            def aggregate(self, *arguments, peak=peak):
-                peak.append(process.memory_info().rss)
-                return super().aggregate(*arguments)
 
-        recipe = fl.Recipe(rounds=2, local_epochs=1, participation=participation)
-        before = process.memory_info().rss
-        seconds = round_seconds(federation, Watched(), recipe)
-        rows[size, clients, participation, name] = seconds, (max(peak) - before) / 2**20
-    table = pd.DataFrame(rows, ["round (s)", "memory (MiB)"]).T
-    return table.rename_axis(["images", "clients", "participation", "algorithm"])
+def growth(clients, name):
+    """MiB that a process gains over three rounds of 100 clients with five images each."""
+    federation, process, peaks = cifar(5 * clients, IID(), clients), psutil.Process(), []
+
+    class Watched(fl.algorithms.BY_NAME[name]):
+        def aggregate(self, *arguments):
+            peaks.append(torch.cuda.memory_allocated() if GPU else process.memory_info().rss)
+            return super().aggregate(*arguments)
+
+    before = 0 if GPU else process.memory_info().rss
+    fl.train(
+        federation, Watched(), fl.Recipe(rounds=3, local_epochs=1, participation=100 / clients)
+    )
+    return (max(peaks) - before) / 2**20
+
+
+def memory():
+    """Each case has a new process, since an old one would reuse what it had freed."""
+    cases = [(100, "fedavg"), (10_000, "fedavg"), (10_000, "scaffold")]
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+        grown = {case: processes.submit(growth, *case).result() for case in cases}
+    return pd.Series(grown, name="MiB").rename_axis(["clients", "algorithm"]).to_frame()
 
 
 def commands():
@@ -202,7 +209,7 @@ def commands():
 def precision():
     """Scores of the default path and of float32, paired over five seeds."""
     federation = cifar(test_size=2000)
-    settings = {"rounds": 12, "local_epochs": 1, "learning_rate": 0.03, "momentum": 0.9}
+    settings = {"rounds": 10, "local_epochs": 1, "learning_rate": 0.03, "momentum": 0.9}
     recipes = {p: fl.Recipe(precision=p, **settings) for p in ("auto", "float32")}
     runs = {
         p: [fl.train(federation, "fedavg", r, s).score for s in range(5)]
@@ -212,7 +219,18 @@ def precision():
     return scores.assign(difference=scores["auto"] - scores["float32"]).agg(["mean", "std"]).T
 
 
-PARTS = (peers, untuned, algorithms, fingerprint, resnet, sweeps, scaling, commands, precision)
+PARTS = (
+    peers,
+    untuned,
+    algorithms,
+    fingerprint,
+    resnet,
+    sweeps,
+    scaling,
+    memory,
+    commands,
+    precision,
+)
 
 
 def main(names: Annotated[list[str] | None, typer.Argument(help="By default all parts.")] = None):

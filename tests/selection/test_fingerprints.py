@@ -80,6 +80,7 @@ def test_bad_states_are_named():
     good = model.state_dict()
     for states, sizes, named in [
         ([good, good], [1], "2 states but 1 sizes"),
+        ([good, None], [1, 1], "at least 2"),
         ([good, good], [1, 0], "size of client 1"),
         ([good, {}], [1, 1], "client 1 does not fit"),
         ([good, good | {"0.bias": torch.full([4], torch.nan)}], [1, 1], "client 1 has NaN"),
