@@ -113,7 +113,8 @@ def curves(
             ax.set(title=", ".join(map(_text, chosen.values())), ylabel="test accuracy (%)")
             ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
             ax.label_outer()
-        names = [name for name in legend if name not in ("algorithm", dashes)]
+        names = [] if "algorithm" in (row, column) else [n for n in palette if n in legend]
+        names += [str(name) for name in data[dashes].unique()] if dashes else []
         above: Any = {"loc": "outside upper center", "ncols": 6 if row or column else 4}
         figure.legend([legend[name] for name in names], names, **above)
     return figure
