@@ -135,7 +135,8 @@ class Lane:
             with self._randomness(), self._autocast():
                 loss = objective(self.replica.model, x, y, self.terms)
             parts = torch.autograd.grad(loss, self.replica.parameters, materialize_grads=True)
-            torch._foreach_copy_(self.gradient_views, list(parts))
+            with torch.no_grad():
+                torch._foreach_copy_(self.gradient_views, list(parts))
             losses.append(loss.detach())
             return self.gradient
 

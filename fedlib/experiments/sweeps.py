@@ -152,10 +152,8 @@ def _run_here(
         try:
             wait = False
             while tasks:
-                busy = []
-                for task, outcome in zip(
-                    tasks, each(attempt, tasks, [wait] * len(tasks)), strict=True
-                ):
+                busy, attempts = [], each(attempt, tasks, [wait] * len(tasks))
+                for task, outcome in zip(tasks, attempts, strict=True):
                     if outcome is None:
                         busy.append(task)
                     else:
@@ -170,7 +168,8 @@ def _perform_remotely(job: AnyJob, key: str, deadline: float, device: str | None
     if time.time() >= deadline:
         return SKIPPED
     folder = cache_folder() / "checkpoints"
-    result = perform(_reread(job), key, folder, Resources(device), progress=False)
+    with hardware.engine_settings():  # a forked worker would hang in torch's own thread pool
+        result = perform(_reread(job), key, folder, Resources(device), progress=False)
     checkpoint_path(folder, key, result["data_digest"]).unlink(missing_ok=True)
     return result
 

@@ -1,7 +1,7 @@
 import dataclasses
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,6 +55,14 @@ def test_overlapped_runs_equal_runs_alone(tmp_path, monkeypatch):
     alone = [fl.curves(fl.sweep([job], tmp_path))["loss"].tolist() for job in jobs]
     monkeypatch.setattr(sweeps.hardware, "most_lanes", lambda _: 4)
     assert fl.curves(fl.sweep(jobs))["loss"].tolist() == sum(alone, [])
+
+
+def test_a_process_pool_gives_the_local_results(tmp_path):
+    resized = fl.Federation(fl.Subset("digits", image_size=12), fl.partition.Labels(2))
+    jobs = [(federation, "scaffold", QUICK) for federation in (resized, blobs())]
+    local = fl.sweep(jobs, tmp_path, device="cpu")
+    with ProcessPoolExecutor(2) as processes:
+        assert fl.sweep(jobs, executor=processes, device="cpu")["score"].equals(local["score"])
 
 
 def test_no_job_starts_after_the_budget(monkeypatch):
