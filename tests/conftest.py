@@ -2,9 +2,7 @@ import os
 
 import pytest
 
-# Before tqdm is imported, which is when it reads this.
 os.environ["TQDM_DISABLE"] = "1"
-os.environ["MPLBACKEND"] = "agg"
 
 
 @pytest.fixture(autouse=True)

@@ -44,7 +44,7 @@ def test_nbval_fails_a_wrong_similarity_formula(tmp_path):
             "notebooks/04_selection.ipynb",
         ],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "MPLBACKEND": "inline"},
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
         capture_output=True,
         text=True,
     )
