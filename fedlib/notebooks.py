@@ -25,7 +25,9 @@ def run(folder: Path, names: Sequence[str], parameters: dict[str, Any]) -> Itera
     try:
         import papermill
     except ImportError as error:
-        raise InputError("running notebooks needs papermill: pip install -r requirements.txt") from error
+        raise InputError(
+            "running notebooks needs papermill: pip install -r requirements.txt"
+        ) from error
     present = sorted(folder.glob("*.ipynb"))
     if not present:
         raise InputError(

@@ -1,5 +1,6 @@
 """Figures in one colour-blind-safe style, with one colour for each algorithm."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -96,7 +97,7 @@ def curves(
         listed = [runs] if isinstance(runs, Run) else runs
         runs = pd.concat([r.history.assign(algorithm=r.algorithm.name) for r in listed])
     data = runs.assign(accuracy=100 * runs["accuracy"]).reset_index(drop=True)
-    others = iter(OTHER_COLOURS * len(data["algorithm"].unique()))
+    others = itertools.cycle(OTHER_COLOURS[2:])  # the first is too near FedAvg's
     palette = {name: COLOURS.get(name) or next(others) for name in data["algorithm"].unique()}
     levels = [data[key].unique() if key else [None] for key in (row, column)]
     size = (2.7, 2.4) if row or column else (5.5, 3.3)
