@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -49,7 +50,7 @@ def test_nbval_fails_a_wrong_similarity_formula(tmp_path):
         text=True,
     )
     assert done.returncode == 1
-    assert "Cell outputs differ\n\nInput:\ndef similarities" in done.stdout
+    assert re.search(r"Cell outputs differ\s+Input:\s+\S*def similarities", done.stdout)
 
 
 @pytest.fixture
