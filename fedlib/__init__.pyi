@@ -1,11 +1,14 @@
 from . import algorithms, kernels, models, partition, plots
 from .algorithms import (
+    Alone,
     FedAdam,
     FedAvg,
     FedAvgM,
+    FedBN,
     FedDyn,
     FedLC,
     FedNova,
+    FedPer,
     FedProx,
     FedRS,
     FedYogi,
@@ -13,33 +16,49 @@ from .algorithms import (
     Moon,
     Scaffold,
 )
+from .algorithms.context import Client, Server
 from .data.dataset import Dataset
 from .data.federation import Federation
 from .data.sources import Subset, load
-from .engine.training import Run, train
 from .errors import Diverged, InputError
-from .experiments.cataloguing import add_to_catalogue
-from .experiments.jobs import FingerprintJob, Job
-from .experiments.sweeps import sweep
-from .experiments.tables import curves
 from .models import Network
 from .recipe import Recipe
-from .recommendation import Recommendation, recommend
-from .saving import load_model, save
+from .replica import Snapshot
+from .saved import load_model, save
 from .selection.catalogue import Catalogue
-from .selection.fingerprints import Fingerprint, fingerprint, fingerprint_from_states, similarity
+from .selection.cataloguing import add_to_catalogue
+from .selection.comparison import compare
+from .selection.fingerprints import (
+    Fingerprint,
+    FingerprintJob,
+    fingerprint,
+    fingerprint_from_states,
+    similarity,
+)
+from .selection.recommendation import Recommendation, recommend
+from .selection.searching import Search, search
+from .sweeps.jobs import Job
+from .sweeps.running import sweep
+from .sweeps.tables import client_scores, curves
+from .trained import Model
+from .training import Run, train
+from .worth import baselines
 
 __version__: str
 __all__ = [
+    "Alone",
     "Catalogue",
+    "Client",
     "Dataset",
     "Diverged",
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedBN",
     "FedDyn",
     "FedLC",
     "FedNova",
+    "FedPer",
     "FedProx",
     "FedRS",
     "FedYogi",
@@ -49,15 +68,22 @@ __all__ = [
     "HarmoFL",
     "InputError",
     "Job",
+    "Model",
     "Moon",
     "Network",
     "Recipe",
     "Recommendation",
     "Run",
     "Scaffold",
+    "Search",
+    "Server",
+    "Snapshot",
     "Subset",
     "add_to_catalogue",
     "algorithms",
+    "baselines",
+    "client_scores",
+    "compare",
     "curves",
     "fingerprint",
     "fingerprint_from_states",
@@ -69,6 +95,7 @@ __all__ = [
     "plots",
     "recommend",
     "save",
+    "search",
     "similarity",
     "sweep",
     "train",

@@ -1,8 +1,11 @@
 """The `fedlib` command. Commands import what they need, so that `--help` answers at once."""
 
+import dataclasses
 import functools
 import inspect
 import json
+import runpy
+import shutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,7 +16,7 @@ import typer
 from typer import Argument, Option
 
 import fedlib as fl
-from fedlib.errors import Diverged, InputError
+from fedlib.errors import Diverged, InputError, check_choice
 from fedlib.specs import scalar
 
 PLAIN: dict[str, Any] = {"rich_markup_mode": None, "no_args_is_help": True}
@@ -25,25 +28,41 @@ SPLIT_HELP = (
     "iid, dirichlet:0.5, client-dirichlet:0.5, labels:2, quantity:0.5, noise:0.1, or a sum such as "
     "labels:2+noise:0.1. By default the data's own clients, or iid if it names none."
 )
-MODEL_HELP = "cnn, small-cnn, mlp, resnet18 or resnet34; with options, resnet18:width=16,kernel=7."
+MODEL_HELP = (
+    "cnn, small-cnn, mlp, resnet18 or resnet34; with options, resnet18:width=16,kernel=7. "
+    "By default cnn for images and mlp for tables."
+)
+METRIC_HELP = "accuracy, balanced_accuracy or auc. By default balanced where classes are uneven."
+Columns = list[str] | None
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+OwnCatalogue = Annotated[Path | None, Option(help="A file of your own entries.")]
 Scheduler = Annotated[str | None, Option(help="A Dask scheduler's address, to train there.")]
 Device = Annotated[str | None, Option(help="cpu or cuda. By default a GPU if there is one.")]
 Candidates = Annotated[list[str] | None, Option("--candidate", help="Repeat for each algorithm.")]
 
 
 def describe_work(
-    data: Annotated[str, Argument(help="digits, cifar10, cifar100, mini-imagenet, or a path.")],
+    data: Annotated[
+        str, Argument(help="digits, cifar10, cifar100, mini-imagenet, heart, or a path.")
+    ],
     split: Annotated[str | None, Option(help=SPLIT_HELP)] = None,
     clients: Annotated[int | None, Option(help="10, unless the data names its own.")] = None,
+    label_column: Annotated[str | None, Option(help="If not `label`, `target` or `class`.")] = None,
     client_column: Annotated[str | None, Option(help="If not `client` or `client_id`.")] = None,
+    ignore: Annotated[Columns, Option(help="A column to leave out; repeat for more.")] = None,
+    categories: Annotated[Columns, Option(help="A column whose numbers are codes.")] = None,
+    layout: Annotated[str | None, Option(help="The outer folders are: classes or clients.")] = None,
     classes: Annotated[int | None, Option(help="Keep this many classes.")] = None,
     size: Annotated[int | None, Option(help="Keep this many training samples.")] = None,
+    test_size: Annotated[str | None, Option(help="Keep this many test samples, or all.")] = None,
     image_size: Annotated[int | None, Option(help="Resize images to this side.")] = None,
-    model: Annotated[str, Option(help=MODEL_HELP)] = "cnn",
+    model: Annotated[str, Option(help=MODEL_HELP)] = "auto",
     rounds: int = 60,
     local_epochs: int = 5,
+    local_steps: Annotated[int | None, Option(help="In place of --local-epochs.")] = None,
     batch_size: int = 50,
-    learning_rate: float = 0.05,
+    optimiser: Annotated[str, Option(help="sgd, adam or adamw.")] = "sgd",
+    learning_rate: Annotated[float | None, Option(help="0.05, or 0.001 for Adam.")] = None,
     momentum: float = 0.0,
     weight_decay: float = 1e-3,
     clip_norm: Annotated[float, Option(help="0 turns clipping off.")] = 10.0,
@@ -52,22 +71,20 @@ def describe_work(
     precision: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
     schedule: Annotated[str, Option(help="constant or cosine.")] = "constant",
     standardise: bool = True,
+    metric: Annotated[str, Option(help=METRIC_HELP)] = "auto",
+    score_every: int = 1,
     seed: int = 0,
 ) -> tuple[Any, Any]:
     """The federation and the recipe that the shared options describe."""
-    recipe = fl.Recipe(
-        *(model, rounds, local_epochs, batch_size, learning_rate, momentum, weight_decay),
-        *(clip_norm or None, participation, augment, precision, schedule, standardise),
-    )
+    given: Any = locals() | {
+        "clip_norm": clip_norm or None,
+        "test_size": test_size and scalar(test_size),
+    }
+    given |= {"ignore": ignore or (), "categories": categories or ()}
+    recipe = fl.Recipe(**{field.name: given[field.name] for field in dataclasses.fields(fl.Recipe)})
     partition = fl.partition.parse(split or "by-id")
     # Read once here, and not again by each step that follows.
-    subset: dict[str, Any] = {
-        "classes": classes,
-        "size": size,
-        "image_size": image_size,
-        "seed": seed,
-    }
-    source = fl.load(data, client_column=client_column, **subset)
+    source = fl.load(**{name: given.get(name) for name in inspect.signature(fl.load).parameters})
     if split is None and source.clients is None:
         warnings.warn("the data names no clients, so it is split IID; see --split", stacklevel=1)
         partition = fl.partition.IID()
@@ -96,14 +113,14 @@ def recommend(
     federation: Any,
     recipe: Any,
     verify: Annotated[bool, Option("--verify", help="Train the shortlist too.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
     candidates: Candidates = None,
     method: Annotated[str, Option(help="forest, or paper for the published rule.")] = "forest",
-    catalogue: Annotated[Path | None, Option(help="A file of your own entries.")] = None,
+    catalogue: OwnCatalogue = None,
     scheduler: Scheduler = None,
     device: Device = None,
 ) -> None:
-    """Say which algorithm to train a federation with."""
+    """Say which algorithm to train a federation with, from ten rounds of FedAvg."""
     answer = fl.recommend(
         federation,
         recipe,
@@ -122,31 +139,98 @@ def recommend(
 
 @app.command()
 @with_work_options
+def search(
+    federation: Any,
+    recipe: Any,
+    budget: Annotated[float, Option(help="The cost, in full runs.")] = 6,
+    as_json: Json = False,
+    candidates: Candidates = None,
+    catalogue: OwnCatalogue = None,
+    plot: Annotated[Path | None, Option(help="An image file to draw the trials in.")] = None,
+    scheduler: Scheduler = None,
+    device: Device = None,
+) -> None:
+    """Choose an algorithm and its settings. If it is stopped, the same command goes on."""
+    options: Any = {"catalogue": catalogue, "executor": scheduler, "device": device}
+    found = fl.search(
+        federation, recipe, candidates or None, budget, seed=federation.seed, **options
+    )
+    flags = f"--algorithm {fl.algorithms.label(found.algorithm)}"
+    flags += f" --learning-rate {found.recipe.learning_rate}"
+    text = f"{federation}\n\n{found}\nor `fedlib train` with the same options and {flags}"
+    print(json.dumps(found.to_json(), indent=2) if as_json else text)
+    if plot:
+        fl.plots.trials(found).savefig(plot, dpi=150)
+
+
+@app.command()
+@with_work_options
 def train(
     federation: Any,
     recipe: Any,
     algorithm: Annotated[str, Option(help="A name, such as feddyn:alpha=0.1.")] = "fedavg",
     out: Annotated[Path | None, Option(help="By default a new folder under runs/.")] = None,
+    baselines: Annotated[bool, Option("--baselines", help="Also train alone and pooled.")] = False,
     device: Device = None,
 ) -> None:
-    """Train; save the model, history and a plot. If it is stopped, the same command resumes."""
-    from fedlib import saving
-    from fedlib.engine.training import key_of
+    """Train, and save the model. The same command resumes, and with more --rounds goes on."""
+    from fedlib import keys, saved, worth
+    from fedlib.display import as_csv
+    from fedlib.store.files import atomic_write
 
     work = (federation, fl.algorithms.resolve(algorithm), recipe, federation.seed)
-    key = key_of(*work)
-    out = out or Path("runs", f"{work[1].name}-{key}")
-    saving.check_free(out, key)
-    run = fl.train(*work, checkpoint=out, device=device)
-    saving.save(run, out)
-    (out / f"{key}.checkpoint").unlink(missing_ok=True)
-    print(f"{run}\nSaved model.pt, history.csv, history.png and run.json in {out}")
+    ours, *shorter = keys.run_keys(*work)
+    folder = out or Path("runs", f"{work[1].name}-{ours}")
+    saved.check_free(folder, work)
+    if saved.is_finished(folder, work) and not baselines:
+        print(f"This run is finished, and saved in {folder}")
+        return
+    if len(lines := repr(federation.source).splitlines()) > 1:
+        print(*lines, "", sep="\n")
+    earlier = (Path("runs", f"{work[1].name}-{key}", f"{key}.checkpoint") for key in shorter)
+    if not out and (longest := next(filter(Path.exists, earlier), None)):
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(longest, folder)
+    run = fl.train(*work, checkpoint=folder, device=device)
+    saved.save(run, folder)
+    for key in shorter:
+        (folder / f"{key}.checkpoint").unlink(missing_ok=True)
+    print(run)
+    if baselines:
+        table = fl.baselines(run, checkpoint=folder / "baselines", device=device)
+        with atomic_write(folder / "baselines.csv") as file:
+            file.write(as_csv(table.reset_index()).encode())
+        print(f"\n{worth.as_text(table)}\n")
+    print(f"Saved the model, its history and each client's scores in {folder}")
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, Argument(help="A folder that `fedlib train` saved.")],
+    file: Annotated[Path, Argument(help="A table, an image, or a folder of images.")],
+    out: Annotated[Path | None, Option(help="The CSV to write. By default it is printed.")] = None,
+    client: Annotated[str | None, Option(help="Whose model, if it is personalised.")] = None,
+) -> None:
+    """Write each sample's predicted class, and each class's probability, as CSV."""
+    from fedlib.display import as_csv
+    from fedlib.store.files import atomic_write
+
+    if out and out.exists() and out.samefile(file):
+        raise InputError(f"--out would overwrite {file}")
+    text = as_csv(fl.load_model(run).predictions(file, client))
+    if out is None:
+        print(text, end="")
+        return
+    with atomic_write(out) as written:
+        written.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))  # as Excel needs
 
 
 @app.command()
 def notebooks(
     names: Annotated[list[str] | None, Argument(help="Such as 02 04. By default all.")] = None,
-    scale: Annotated[str | None, Option(help="study (recorded), demo (digits) or paper.")] = None,
+    scale: Annotated[
+        str | None, Option(help="study (recorded), demo (digits) or paper (train what is missing).")
+    ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Ignore the records and train again.")] = False,
     scheduler: Scheduler = None,
     parameter: Annotated[list[str] | None, Option("-p", help="Any other: NAME=VALUE.")] = None,
@@ -165,18 +249,27 @@ def notebooks(
 
 @catalogue_app.command()
 def build(
-    out: Annotated[Path, Argument(help="The file to write.")],
-    scale: Annotated[str, Option(help="study (as shipped) or paper (full size).")] = "study",
+    out: Annotated[Path, Argument(help="The file to write, or to add to.")],
+    scale: Annotated[
+        str, Option(help="study (as shipped) or paper (all 96 at full size).")
+    ] = "study",
     results: Annotated[Path | None, Option(help="Records. By default data/results.")] = None,
     scheduler: Scheduler = None,
+    folder: Annotated[Path, Option(help="The study's, which lists the entries.")] = Path(
+        "notebooks"
+    ),
 ) -> None:
-    """Make the standard catalogue from recorded runs, training those that are missing."""
-    from fedlib.experiments import cataloguing
+    """Add the standard entries to a catalogue, from records, training those that are missing."""
+    from fedlib.selection import cataloguing
 
-    cases = cataloguing.design(scale)
-    built = cataloguing.build(cases, results=results, executor=scheduler, any_copy=True)
-    built.save(out)
-    print(f"{out}: {built}")
+    check_choice("scale", scale, ("study", "paper"))
+    if not (design := folder / "catalogue_study.py").exists():
+        raise InputError(f"{design} is not here; run this in the repository, or use --folder")
+    sys.path.insert(0, str(folder))
+    listed = runpy.run_path(str(design))["jobs"](scale)
+    print(
+        f"{out}: {cataloguing.add(out, listed, results=results, executor=scheduler, any_copy=True)}"
+    )
 
 
 @catalogue_app.command()

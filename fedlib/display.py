@@ -2,16 +2,36 @@
 
 import html
 import os
+import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
-from tqdm.auto import tqdm
+from tqdm import tqdm
+
+
+class NotebookBar(tqdm):
+    """A bar as an output that is rewritten and then emptied. A widget would not survive saving."""
+
+    shown: Any = None
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import display
+
+        text = {"text/plain": str(self)} if msg is None else {}
+        if self.shown is None:
+            self.shown = display(text, raw=True, display_id=True)
+        else:
+            self.shown.update(text, raw=True)
 
 
 def bar(items: Iterable | None, title: str, show: bool = True, **options: Any) -> tqdm:
-    # tqdm's widget ignores this variable, and would be saved in the notebook.
     hidden = not show or bool(os.environ.get("TQDM_DISABLE"))
+    if type(sys.stderr).__module__.startswith("ipykernel"):
+        return NotebookBar(items, title, leave=False, disable=hidden, ncols=90, **options)
+    if not sys.stderr.isatty():  # a log gets a line a minute
+        options |= {"delay": 60, "mininterval": 60, "maxinterval": 600}
     return tqdm(items, title, leave=False, disable=hidden, **options)
 
 
@@ -34,3 +54,14 @@ class NamedTable(pd.DataFrame):
 def _without_formulas(markup: str) -> str:
     # MathJax pairs dollar signs only within one element.
     return markup.replace("$", "<span>$</span>")
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """With an apostrophe before any text that a spreadsheet would run as a formula."""
+
+    def inert(cell: Any) -> Any:
+        formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell)
+        return f"'{cell}" if formula and not re.fullmatch(r"[-+]?[\d.]*", cell) else cell
+
+    texts = {name: column.map(inert) for name, column in table.items() if column.dtype.kind == "O"}
+    return table.assign(**texts).rename(columns=inert).to_csv(index=False, lineterminator="\n")

@@ -34,11 +34,3 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
         close = difflib.get_close_matches(str(value).lower(), choices, n=1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
         raise InputError(f"unknown {name} {value!r}{hint}; choose from {', '.join(choices)}")
-
-
-def check_memory(what: str, needed: float, free: float, remedy: str) -> None:
-    if needed > free:
-        raise InputError(
-            f"{what} needs {needed / 2**30:,.2f} GiB, "
-            f"but {free / 2**30:,.2f} GiB of memory is free; {remedy}"
-        )

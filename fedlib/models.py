@@ -5,14 +5,20 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import nn
 
 from fedlib import kernels
 from fedlib.errors import InputError, check_choice, check_count
 from fedlib.specs import build
+from fedlib.store.identity import later
 
 Shape = tuple[int, ...]
+NORMS: dict[str, Callable[[int], nn.Module]] = {
+    "batch": nn.BatchNorm2d,
+    "group": lambda channels: nn.GroupNorm(math.gcd(2, channels), channels),
+}
 
 
 def cnn(classes: int, shape: Shape = (3, 32, 32), width: int = 64) -> nn.Sequential:
@@ -30,12 +36,16 @@ def mlp(classes: int, shape: Shape, width: int = 200) -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), *_dense(math.prod(shape), width, width, classes))
 
 
-def resnet18(classes: int, shape: Shape = (3, 84, 84), width: int = 64) -> nn.Sequential:
-    return _resnet(classes, shape, width, (2, 2, 2, 2))
+def resnet18(
+    classes: int, shape: Shape = (3, 84, 84), width: int = 64, stem: int = 7, norm: str = "batch"
+) -> nn.Sequential:
+    return _resnet(classes, shape, width, (2, 2, 2, 2), stem, norm)
 
 
-def resnet34(classes: int, shape: Shape = (3, 84, 84), width: int = 64) -> nn.Sequential:
-    return _resnet(classes, shape, width, (3, 4, 6, 3))
+def resnet34(
+    classes: int, shape: Shape = (3, 84, 84), width: int = 64, stem: int = 7, norm: str = "batch"
+) -> nn.Sequential:
+    return _resnet(classes, shape, width, (3, 4, 6, 3), stem, norm)
 
 
 def with_projection_head(model: nn.Sequential, size: int = 256) -> nn.Sequential:
@@ -61,7 +71,8 @@ class Network:
     """A built-in model with its options, for `Recipe(model=…)`.
 
     `head` adds MOON's projection head. `kernel` turns 3×3 convolutions into sparse ones of that
-    size, or into full ones with `dense`.
+    size, or into full ones with `dense`. `norm` is "batch", which the ResNets have anyway, or
+    "group", in two groups. A ResNet with `stem=3` keeps a small image's size into its first stage.
     """
 
     name: str = "cnn"
@@ -69,27 +80,52 @@ class Network:
     head: bool = False
     kernel: int | None = None
     dense: bool = False
+    stem: int = later(7)
+    norm: str | None = later(None)
 
     def __post_init__(self) -> None:
         check_choice("model", self.name, BY_NAME)
         if self.width is not None:
             check_count("width", self.width)
+        check_choice("stem", str(self.stem), ("3", "7"))
+        if self.norm is not None:
+            check_choice("norm", self.norm, NORMS)
+        if self.stem != 7 and not self.name.startswith("resnet"):
+            raise InputError(f"stem is a setting of the ResNets, not of {self.name}")
 
     @classmethod
     def parse(cls, text: str) -> "Network":
         return build(text, {name: partial(cls, name) for name in BY_NAME}, "model")
 
     def build(self, classes: int, shape: Shape) -> nn.Module:
-        model = BY_NAME[self.name](classes, shape, *([self.width] if self.width else []))
+        options = {k: v for k, v in self._changes().items() if k in ("width", "stem", "norm")}
+        added = None if self.name.startswith("resnet") else options.pop("norm", None)
+        model = BY_NAME[self.name](classes, shape, **options)
+        if added:
+            model = _with_norms(model, added)
         if self.head:
             model = with_projection_head(model)
         if self.kernel is None:
             return model
         return (kernels.enlarge if self.dense else kernels.sparsify)(model, self.kernel)
 
+    def _changes(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k != "name" and v != getattr(Network, k)}
+
     def __str__(self) -> str:
-        options = [f"{key}={value}" for key, value in vars(self).items() if value and key != "name"]
+        options = [f"{key}={value}" for key, value in self._changes().items()]
         return f"{self.name}:{','.join(options)}".rstrip(":").lower()
+
+
+def _with_norms(model: nn.Sequential, norm: str) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for layer in model[:-1]:
+        layers.append(layer)
+        if isinstance(layer, nn.Conv2d):
+            layers.append(NORMS[norm](layer.out_channels))
+        elif isinstance(layer, nn.Linear):
+            layers.append((nn.BatchNorm1d if norm == "batch" else NORMS[norm])(layer.out_features))
+    return nn.Sequential(*layers, model[-1])
 
 
 def _dense(*sizes: int) -> Sequence[nn.Module]:
@@ -122,25 +158,28 @@ def _two_convolutions(classes: int, shape: Shape, widths: Shape, hidden: Shape) 
     return nn.Sequential(*layers, nn.Flatten(), *_dense(features, *hidden, classes))
 
 
-def _resnet(classes: int, shape: Shape, width: int, depths: Shape) -> nn.Sequential:
+def _resnet(
+    classes: int, shape: Shape, width: int, depths: Shape, stem: int, norm: str
+) -> nn.Sequential:
     """torchvision's network, with its layer names; its own class has no setting for width."""
     from torchvision.models.resnet import BasicBlock
 
     _check_image(shape)
     layers: OrderedDict[str, nn.Module] = OrderedDict(
-        conv1=nn.Conv2d(shape[0], width, 7, stride=2, padding=3, bias=False),
-        bn1=nn.BatchNorm2d(width),
+        conv1=nn.Conv2d(shape[0], width, stem, 2 if stem == 7 else 1, stem // 2, bias=False),
+        bn1=NORMS[norm](width),
         relu=nn.ReLU(inplace=True),
-        maxpool=nn.MaxPool2d(3, stride=2, padding=1),
+        maxpool=nn.MaxPool2d(3, stride=2, padding=1) if stem == 7 else nn.Identity(),
     )
+    block = partial(BasicBlock, norm_layer=NORMS[norm])
     for stage, depth in enumerate(depths):
         blocks = []
         if stage:
             shrink = nn.Conv2d(width, 2 * width, 1, stride=2, bias=False)
-            shortcut = nn.Sequential(shrink, nn.BatchNorm2d(2 * width))
-            blocks.append(BasicBlock(width, 2 * width, 2, shortcut))
+            shortcut = nn.Sequential(shrink, NORMS[norm](2 * width))
+            blocks.append(block(width, 2 * width, 2, shortcut))
             width *= 2
-        blocks += [BasicBlock(width, width) for _ in range(depth - len(blocks))]
+        blocks += [block(width, width) for _ in range(depth - len(blocks))]
         layers[f"layer{stage + 1}"] = nn.Sequential(*blocks)
     layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
     model = nn.Sequential(OrderedDict(layers, fc=nn.Linear(width, classes)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedlib.errors import InputError, check_choice
-from fedlib.files import atomic_write
+from fedlib.store.files import atomic_write
 
 SCALES = ("study", "demo", "paper")
 
@@ -57,6 +57,7 @@ def run(folder: Path, names: Sequence[str], parameters: dict[str, Any]) -> Itera
 def _execute(source: Path, target: Path, parameters: dict[str, Any], keep_parameters: bool) -> None:
     import nbformat
     import papermill
+    from nbclient.exceptions import DeadKernelError
 
     def without_injected(cells: list) -> list:
         return [c for c in cells if "injected-parameters" not in c.metadata.get("tags", [])]
@@ -67,10 +68,18 @@ def _execute(source: Path, target: Path, parameters: dict[str, Any], keep_parame
         draft, before = Path(scratch, source.name), dict(os.environ)
         nbformat.write(notebook, draft)
         os.environ["TQDM_DISABLE"] = "1"  # for the kernel: a saved bar is only clutter
+        os.environ["FEDLIB_REDRAW"] = "1"  # only this command lets a notebook write figures
         try:
             notebook = papermill.execute_notebook(
-                draft, None, parameters, cwd=str(source.parent), progress_bar=False
+                draft, draft, parameters, cwd=str(source.parent), progress_bar=False
             )
+        except DeadKernelError as error:
+            cells = [c for c in nbformat.read(draft, 4).cells if c.cell_type == "code"]
+            number = sum(cell.metadata.papermill.get("start_time") is not None for cell in cells)
+            first_line = cells[number - 1].source.partition("\n")[0]
+            raise InputError(
+                f"{source} is unchanged: its kernel died in cell {number}, `{first_line}`"
+            ) from error
         except papermill.PapermillExecutionError as error:
             where = f"{source} stopped in cell {error.exec_count} and is unchanged"
             raise InputError(f"{where}: {error.ename}: {error.evalue}") from error

@@ -4,18 +4,21 @@ Dirichlet, Labels, Quantity and Noise follow Li, Diao, Chen and He, "Federated L
 Non-IID Data Silos: An Experimental Study" (NIID-Bench).
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from fedlib.data.dataset import as_column, encode
+from fedlib.data.labels import as_column, encode, rows_of_each
 from fedlib.errors import InputError, check_count, check_number
 from fedlib.specs import build
 
 Rng = np.random.Generator
+TURNS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -118,14 +121,25 @@ class ClientDirichlet(Partition):
         counts = np.zeros((len(left), clients), int)
         turns = IID().owners(labels, clients, rng)
         while len(turns):  # each pass ends where a class runs out
-            mass = priors * (left > 0)
-            mass[mass.sum(1) < 1e-300] = left > 0
-            edges = mass.cumsum(1)[turns]
-            picks = (edges / edges[:, -1:] <= rng.random((len(turns), 1))).sum(1)
-            overdrawn = (np.flatnonzero(picks == c)[n : n + 1] for c, n in enumerate(left))
-            served = np.concatenate([*overdrawn, [len(turns)]]).min()
-            np.add.at(counts, (picks[:served], turns[:served]), 1)
-            left = left - np.bincount(picks[:served], minlength=len(left))
+            # A pass owns a draw for every turn that is left, and makes only those that it needs.
+            start = _set_aside(rng, len(turns))
+            served, still_open = 0, np.flatnonzero(left)
+            mass = priors[:, still_open]
+            mass[mass.sum(1) < 1e-300] = 1
+            edges = mass.cumsum(1)
+            edges /= edges[:, -1:]
+            while served < len(turns):
+                block = slice(served, served + TURNS_AT_ONCE)
+                picks = still_open[
+                    (edges[turns[block]] <= start.random((len(turns[block]), 1))).sum(1)
+                ]
+                overdrawn = pd.Series(picks).groupby(picks).cumcount().to_numpy() >= left[picks]
+                taken = int(overdrawn.argmax()) if overdrawn.any() else len(picks)
+                np.add.at(counts, (picks[:taken], turns[block][:taken]), 1)
+                left = left - np.bincount(picks[:taken], minlength=len(left))
+                served += taken
+                if overdrawn.any():
+                    break
             turns = turns[served:]
         return _deal(labels, counts, rng)
 
@@ -151,7 +165,10 @@ class Labels(Partition):
         # Dealing the classes round first leaves none without a holder.
         turns = np.arange(max(clients, classes))
         preference = rng.random((classes, clients))
-        preference[turns % classes, turns % clients] = -1
+        # With fewer clients than classes the order decides who holds what. Seed 0 keeps it.
+        drawn = clients < classes and rng.bit_generator.seed_seq.entropy  # type: ignore[attr-defined]
+        order = rng.permutation(classes) if drawn else np.arange(classes)
+        preference[order[turns % classes], turns % clients] = -1
         holds = preference.argsort(0, kind="stable").argsort(0) < self.k
         if (holds.sum(1) > totals).any():
             raise InputError(f"{self}: a class has fewer samples than holders; lower k or clients")
@@ -221,6 +238,14 @@ def parse(text: str) -> Partition:
     return dataclasses.replace(parts[1], split=parts[0])
 
 
+def _set_aside(rng: Any, draws: int) -> Rng:
+    """A generator of this one's next draws, which this one then skips."""
+    aside, before = copy.deepcopy(rng), rng.bit_generator.state
+    skipped = rng.bit_generator.advance(draws).state["state"]
+    rng.bit_generator.state = before | {"state": skipped}
+    return aside
+
+
 def _cut(shares: np.ndarray, total: int) -> np.ndarray:
     edges = (shares.cumsum()[:-1] * total).astype(int)
     return np.diff(edges, prepend=0, append=total)
@@ -229,6 +254,6 @@ def _cut(shares: np.ndarray, total: int) -> np.ndarray:
 def _deal(labels: np.ndarray, counts: np.ndarray, rng: Rng) -> np.ndarray:
     """Owners at random, such that client k gets counts[c, k] samples of class c."""
     owners = np.empty(len(labels), np.int64)
-    for label, row in enumerate(counts):
-        owners[labels == label] = rng.permutation(np.repeat(np.arange(len(row)), row))
+    for rows, row in zip(rows_of_each(labels, len(counts)), counts, strict=True):
+        owners[rows] = rng.permutation(np.repeat(np.arange(len(row)), row))
     return owners

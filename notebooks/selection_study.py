@@ -11,19 +11,15 @@ ALGORITHMS = [fl.FedAvg(), fl.FedDyn(alpha=0.01), fl.FedRS(alpha=0.5)]
 def federation(name, scale, seed=0, dirichlet=Dirichlet):
     """A row of the paper's Table 2. The seed draws the split, and a query's ten classes."""
     source, classes = ("cifar10", None) if name in TARGETS else ("cifar100", 10)
-    data = {
-        "paper": fl.Subset(source, classes, seed=seed),
-        "study": fl.Subset(source, classes, size=5000, test_size=1000, image_size=16, seed=seed),
-        "demo": "digits",
-    }[scale]
+    data = "digits" if scale == "demo" else fl.Subset(source, classes, seed=seed)
     split = dirichlet(0.5) if name in ("F1", "F3") else Labels(2)
     return fl.Federation(data, split, clients=10 if name in TARGETS else 20, seed=seed)
 
 
 def recipes(scale):
-    size = {"paper": {}, "study": {"model": "cnn:width=16"}, "demo": {"model": "mlp", "rounds": 10}}
+    size = {"model": "mlp", "rounds": 10} if scale == "demo" else {}
     momentum = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 1e-5, "participation": 0.2}
-    return {"default": fl.Recipe(**size[scale]), "momentum": fl.Recipe(**size[scale], **momentum)}
+    return {"default": fl.Recipe(**size), "momentum": fl.Recipe(**size, **momentum)}
 
 
 def cases(scale, dirichlet=Dirichlet):

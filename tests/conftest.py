@@ -18,3 +18,19 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
+
+
+@pytest.fixture
+def trained_rounds(monkeypatch):
+    """The rounds that this process trains from now on."""
+    from fedlib.engine import rounds
+
+    trained, train_round = [], rounds.train_round
+
+    def counted(simulation, *arguments):
+        trained.append(simulation.server.round + 1)
+        return train_round(simulation, *arguments)
+
+    monkeypatch.setattr(rounds, "train_round", counted)
+    monkeypatch.setattr("fedlib.sweeps.local.PROCESSES_AFTER_SECONDS", 1000)
+    return trained

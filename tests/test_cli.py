@@ -10,6 +10,8 @@ import torch
 import fedlib as fl
 from fedlib import cli
 
+from support import patients
+
 QUICK = "--split labels:2 --clients 5 --model mlp:16 --rounds 3 --local-epochs 1"
 
 
@@ -47,7 +49,8 @@ def test_recommend_prints_one_json_object(fedlib):
 def test_train_saves_the_run_that_the_library_trains(algorithm, fedlib, tmp_path):
     assert fedlib(f"train digits {QUICK} --algorithm {algorithm} --seed 2")[0] == 0
     [folder] = (tmp_path / "runs").iterdir()
-    assert {path.name for path in folder.iterdir()} == {
+    assert {path.name for path in folder.iterdir() if path.suffix != ".checkpoint"} == {
+        "clients.csv",
         "model.pt",
         "history.csv",
         "history.png",
@@ -106,3 +109,66 @@ def test_bad_input_gets_one_line(line, named, fedlib):
     code, out, error = fedlib(line)
     assert (code, out, len(error.splitlines())) == (1, "", 1)
     assert named in error
+
+
+def test_a_finished_run_is_not_trained_again_and_a_longer_one_goes_on(fedlib, trained_rounds):
+    for out in ("", "--out here"):
+        trained_rounds.clear()
+        for rounds in (3, 3, 5, 5):
+            assert fedlib(f"train digits {QUICK} --rounds {rounds} {out}")[0] == 0
+        assert trained_rounds == [1, 2, 3, 4, 5]
+    assert len(pd.read_csv("here/history.csv")) == 5
+    assert "another run" in fedlib(f"train digits {QUICK} --out here")[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("--image-size 5000", "GiB"),
+        ("--model mlp:width=200000", "GiB"),
+        ("--clients 100000000000000", "too few"),
+        ("--out empty", "run.json"),
+    ],
+)
+def test_the_impossible_is_refused_in_one_line(options, named, fedlib, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty/run.json").touch()
+    code, _, error = fedlib(f"train digits --split iid {options}")
+    assert (code, len(error.splitlines())) == (1, 1)
+    assert named in error
+
+
+def test_a_table_goes_from_a_file_to_predictions(fedlib):
+    rows = patients().replace({"diagnosis": {"ill": "=ill()"}})
+    rows.to_csv("patients.csv", index=False)
+    roles = "--label-column diagnosis --client-column hospital"
+    code, out, _ = fedlib(f"train patients.csv {roles} --rounds 8 --baselines --out run")
+    assert code == 0
+    assert "gain from joining" in out
+    assert pd.read_csv("run/baselines.csv")["client"].tolist() == [
+        "east",
+        "north",
+        "south",
+        "all clients",
+    ]
+    rows.iloc[:, ::-1].drop(columns="diagnosis").assign(note="new").to_csv(
+        "new.csv", index=False, sep=";"
+    )
+    assert fedlib("predict run new.csv --out answers.csv")[0] == 0
+    answers = pd.read_csv("answers.csv")
+    assert answers["id"].tolist() == rows["id"].tolist()
+    assert set(answers["prediction"]) == {"'=ill()", "well"}
+    assert (answers["prediction"].str.lstrip("'") == rows["diagnosis"]).mean() > 0.85
+    assert "overwrite" in fedlib("predict run new.csv --out new.csv")[2]
+
+
+def test_search_prints_what_train_takes(fedlib, tmp_path):
+    code, out, _ = fedlib(f"search digits {QUICK} --rounds 9 --budget 3 --plot trials.png")
+    assert code == 0
+    assert (tmp_path / "trials.png").exists()
+    assert fedlib(f"train digits {QUICK} {out.partition('same options and ')[2]}")[0] == 0
+
+
+def test_a_redirected_log_gets_no_bars(fedlib, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE")
+    assert fedlib(f"train digits {QUICK}")[2] == ""

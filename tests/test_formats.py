@@ -3,13 +3,17 @@
 import json
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 import fedlib as fl
-from fedlib.identity import digest
+from fedlib import keys
+from fedlib.store.identity import digest
 
 SAMPLES = Path(__file__).parent / "formats"
 FEDERATION = fl.Federation("digits", fl.partition.Labels(4), clients=3)
@@ -40,6 +44,61 @@ def test_a_format_1_checkpoint_resumes(tmp_path):
     )
 
 
+EXPECTED = json.loads((SAMPLES / "expected-1.json").read_text())  # as the first release found them
+
+
+def convolutions(classes):
+    layers = nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(64, classes))
+
+
+@pytest.mark.parametrize("name", ["scaffold", "moon", "feddyn"])
+@pytest.mark.parametrize("rounds", [4, 5])
+def test_format_1_channels_last_weights_resume_to_the_same_history(
+    name, rounds, tmp_path, trained_rounds
+):
+    folder, recipe = (
+        copied("checkpoint-1-convolutions", tmp_path),
+        replace(RECIPE, model=convolutions),
+    )
+
+    # An own model's key holds torch's private attributes, so the samples are found by algorithm.
+    def held(path):
+        names = " ".join(zipfile.ZipFile(path).namelist())
+        return "moon" if "0/buffers" in names else "scaffold" if "0/c" in names else "feddyn"
+
+    [path] = [path for path in folder.iterdir() if held(path) == name]
+    path.rename(
+        path.with_stem(next(keys.run_keys(FEDERATION, fl.algorithms.resolve(name), recipe, 0)))
+    )
+    run = fl.train(
+        FEDERATION, name, replace(recipe, rounds=rounds), checkpoint=folder, device="cpu"
+    )
+    assert trained_rounds[0] == 3
+    assert run.history["loss"][:4].tolist() == pytest.approx(EXPECTED[name], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "x"), [("images", torch.full((1, 1, 8, 8), 0.5).tril()), ("numbers", torch.ones(1, 3))]
+)
+def test_format_1_saved_runs_load_and_predict(kind, x):
+    model = fl.load_model(SAMPLES / f"run-1-{kind}")
+    assert model(x)[0].tolist() == pytest.approx(EXPECTED[kind], abs=1e-5)
+    assert model.predict(x) == [str(np.argmax(EXPECTED[kind]))]
+
+
+def test_a_record_of_unscaled_numbers_is_served_only_for_unscaled_numbers(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(60, 3)) * [1, 50, 900], np.arange(60) % 2
+    federation = fl.Federation(fl.Dataset(x, y, x, y), fl.partition.IID(), 2)
+    recipes = [fl.Recipe("mlp:4", 2, 1, learning_rate=1e-4, standardise=s) for s in (False, True)]
+    table = fl.sweep(
+        [(federation, "fedavg", r) for r in recipes],
+        copied("records-1-numbers", tmp_path),
+        budget=0,
+    )
+    assert table["status"].tolist() == ["done", "skipped"]
+
+
 def test_a_format_1_catalogue_opens():
     catalogue = fl.Catalogue.load(SAMPLES / "catalogue-1.json")
     [entry] = catalogue.entries
@@ -52,9 +111,9 @@ def test_a_format_1_catalogue_opens():
 def test_newer_formats_are_refused_and_left_alone(tmp_path):
     records, checkpoints = copied("records-1", tmp_path), copied("checkpoint-1", tmp_path)
     for path in [*records.iterdir(), tmp_path / "catalogue.json"]:
-        path.write_text('{"format": 2}')
+        path.write_text('{"format": 99}')
     with zipfile.ZipFile(next(checkpoints.iterdir()), "w") as archive:
-        archive.writestr("header.json", '{"format": 2}')
+        archive.writestr("header.json", '{"format": 99}')
     for opening in (
         lambda: fl.sweep([WORK], records),
         lambda: fl.train(*WORK, checkpoint=checkpoints),
@@ -62,7 +121,7 @@ def test_newer_formats_are_refused_and_left_alone(tmp_path):
     ):
         with pytest.raises(fl.InputError, match="newer fedlib"):
             opening()
-    assert {path.read_text() for path in records.iterdir()} == {'{"format": 2}'}
+    assert {path.read_text() for path in records.iterdir()} == {'{"format": 99}'}
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):
@@ -84,7 +143,11 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 PINNED = json.loads((SAMPLES / "revisions.json").read_text())
 
 
-@pytest.mark.parametrize("name", fl.algorithms.BY_NAME)
+def test_every_algorithm_is_pinned():
+    assert PINNED.keys() == fl.algorithms.BY_NAME.keys()
+
+
+@pytest.mark.parametrize("name", PINNED)
 def test_a_records_key_changes_when_and_only_when_the_result_does(name):
     """If the loss has moved, raise the algorithm's or the engine's revision, and pin both anew."""
     federation = fl.Federation(fl.Subset("digits", size=300), fl.partition.Dirichlet(0.5), 4)

@@ -58,7 +58,7 @@ def test_a_split_neither_reads_nor_changes_the_global_generators():
 def test_a_client_smaller_than_a_batch_trains_and_an_empty_one_is_named():
     federation, recipe = blobs(sizes=(5,)), small_recipe(rounds=1, local_epochs=1)
     run = fl.train(federation, "fedavg", recipe)
-    assert run.model[1].num_batches_tracked == 1
+    assert run.model[-1][1].num_batches_tracked == 1
     assert_same_model(run.model, plain_loop(federation, recipe))
 
     class SkipsOne(Partition):
@@ -77,14 +77,18 @@ def test_batch_norm_statistics_are_averaged_and_handed_out():
     owners = np.repeat([0, 1], [2, 6])
     federation = split(np.arange(8) % 2, ById(owners), x=8.0 * owners[:, None])
     for rounds, expected in [(1, 3), (2, 4.5)]:  # clients end at 0 and 4, then at 1.5 and 5.5
-        run = fl.train(federation, "fedavg", fl.Recipe(last_batch_mean, rounds, local_epochs=1))
-        assert run.model[0].running_mean.item() == pytest.approx(expected)
+        run = fl.train(
+            federation,
+            "fedavg",
+            fl.Recipe(last_batch_mean, rounds, local_epochs=1, standardise=False),
+        )
+        assert run.model[-1][0].running_mean.item() == pytest.approx(expected)
 
 
 def test_integer_counters_take_the_maximum():
     federation = split(np.arange(14) % 2, ById(np.repeat([0, 1], [6, 8])))
     run = fl.train(federation, "fedavg", fl.Recipe(last_batch_mean, 1, 1, batch_size=2))
-    counter = run.model[0].num_batches_tracked
+    counter = run.model[-1][0].num_batches_tracked
     assert (counter.item(), counter.dtype) == (4, torch.int64)
 
 

@@ -35,3 +35,12 @@ def test_every_model_fits_every_shape(name, shape):
 def test_a_network_reads_back_from_its_name():
     network = fl.Network("resnet18", width=8, head=True, kernel=5)
     assert fl.Network.parse(str(network)) == network
+
+
+def test_resnets_take_a_small_stem_and_group_norm():
+    network = fl.Network.parse("resnet18:width=8,stem=3,norm=group")
+    model = network.build(5, (3, 32, 32))
+    assert fl.Network.parse(str(network)) == network
+    assert torch.nn.Sequential(*list(model)[:5])(torch.rand(1, 3, 32, 32)).shape == (1, 8, 32, 32)
+    assert not list(model.buffers())
+    assert sum(isinstance(layer, torch.nn.GroupNorm) for layer in model.modules()) == 20

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import fedlib
 from fedlib import cli
 
 ROOT = Path(__file__).parents[1]
@@ -75,3 +76,35 @@ def test_the_docs_commands_run(line, tmp_path, monkeypatch):
 def test_the_docs_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+LAYERS = [
+    "errors specs display memory metrics store kernels models recipe replica",
+    "data partition",
+]
+LAYERS += [
+    "algorithms trained",
+    "engine",
+    "keys training worth",
+    "sweeps",
+    "selection",
+    "plots saved notebooks cli __main__",
+]
+
+
+def test_imports_point_one_way():
+    level = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
+    for path in set((ROOT / "fedlib").rglob("*.py")) - {ROOT / "fedlib/__init__.py"}:
+        own, text = (
+            path.relative_to(ROOT / "fedlib").parts[0].removesuffix(".py"),
+            path.read_text("utf-8"),
+        )
+        used = re.findall(r"from fedlib\.(\w+)", text)
+        used += " ".join(re.findall(r"from fedlib import (.*)", text)).replace(",", "").split()
+        assert [name for name in used if level[name] > level[own]] == [], path
+
+
+@pytest.mark.parametrize("name", ["Client", "Server", "Snapshot"])
+def test_every_field_that_a_hook_is_handed_is_documented(name):
+    kind = getattr(fedlib, name)
+    assert re.findall(r"^\s*(\w+): ", kind.__doc__, re.M) == list(kind.__annotations__)

@@ -100,3 +100,10 @@ def test_splits_are_read_from_text():
     ]:
         with pytest.raises(fl.InputError, match=named):
             parse(text)
+
+
+def test_the_seed_draws_who_holds_what_with_fewer_clients_than_classes():
+    held = [
+        fl.Federation("digits", fl.partition.Labels(2), 5, s).label_counts > 0 for s in range(4)
+    ]
+    assert len({frozenset(map(tuple, table.to_numpy())) for table in held}) == 4

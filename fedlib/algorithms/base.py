@@ -1,49 +1,18 @@
 """FedAvg, whose methods are the hooks that every other algorithm overrides."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedlib.algorithms.context import Client, Server, Tensors, Terms
+from fedlib.errors import InputError
 from fedlib.recipe import Recipe
 from fedlib.replica import Replica, Snapshot
 
-Tensors = dict[str, Tensor]
-Terms = dict[str, Any]
-
-
-@dataclass
-class Server:
-    """The global model, flat. `state` lasts for the run; only `aggregate` may change it."""
-
-    weights: Tensor
-    buffers: Tensor
-    counters: list[Tensor]
-    recipe: Recipe
-    clients: int
-    shape: tuple[int, ...]  # of one sample
-    round: int = 0
-    cohort: int = 0  # how many clients train in this round
-    state: Tensors = field(default_factory=dict)
-
-    @property
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.weights, self.buffers)
-
-
-@dataclass
-class Client:
-    """One client in one round. `state` is empty at first, and lasts between its rounds."""
-
-    index: int
-    label_counts: Tensor
-    share: float  # q: its part of all samples
-    weight: float  # p: its part of this round's samples
-    steps: int
-    state: Tensors
-    terms: Terms = field(default_factory=dict)
+Settings = dict[str, Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -52,16 +21,34 @@ class FedAvg:
 
     McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data".
 
-    `transform`, `loss`, `gradient` and `correct` make up the local step, which a GPU records
-    once and replays: whatever differs between clients or rounds must reach them through `terms`.
+    `transform`, `loss`, `gradient` and `correct` make up the local step, which may be recorded
+    once and replayed: whatever differs between clients or rounds must reach them through `terms`.
     """
 
     # Raise it when the algorithm comes to compute something else, so that old records miss.
     revision: ClassVar[int] = 1
+    assumes_sgd: ClassVar[bool] = False
+    # The values of its settings that `search` and `compare` try, beside those that it has.
+    worth_trying: ClassVar[Settings] = {}
+    # Model-sized tensors that it sends in a round, beyond the model down and the model up.
+    also_sends: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
+
+    def check(self, recipe: Recipe) -> None:
+        if self.assumes_sgd and recipe.optimiser != "sgd":
+            raise InputError(
+                f"{self.name}'s formula assumes SGD, and is wrong under {recipe.optimiser}"
+            )
+
+    def personal(self, layers: dict[str, nn.Module]) -> Iterable[str]:
+        """The layers, parameters or buffers that stay on each client, by name.
+
+        `layers` are those that hold tensors of their own, in the order that the model calls them.
+        """
+        return ()
 
     def begin(self, client: Client, server: Server) -> Terms:
         """The terms of a client's steps. A `Snapshot` reaches them as a frozen model."""
@@ -78,8 +65,9 @@ class FedAvg:
         """The flat gradient to step with. `backward()` gives it at the replica's weights."""
         return backward()
 
-    def correct(self, gradient: Tensor, weights: Tensor, terms: Terms) -> None:
-        """Change the gradient in place: after clipping, before weight decay and momentum."""
+    def correct(self, gradient: Tensor, weights: Tensor, terms: Terms) -> Tensor | None:
+        """Change the clipped gradient for the optimiser: in place, or by returning it."""
+        return None
 
     def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
         """Update `client.state`, and return tensors for the server to sum over the round."""
@@ -96,3 +84,7 @@ class FedAvg:
     def test_transform(self, server: Server) -> nn.Module | None:
         """What `transform` becomes in the trained model."""
         return None
+
+
+def overrides(algorithm: FedAvg, *hooks: str) -> bool:
+    return any(getattr(type(algorithm), hook) is not getattr(FedAvg, hook) for hook in hooks)

@@ -20,6 +20,9 @@ class Scaffold(FedAvg):
     Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning".
     """
 
+    assumes_sgd = True
+    also_sends = 2
+
     def begin(self, client: Client, server: Server) -> Terms:
         return {"shift": server.state.get("c", 0.0) - client.state.get("c", 0.0)}
 
@@ -45,6 +48,8 @@ class FedNova(FedAvg):
     Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
     Optimization".
     """
+
+    assumes_sgd = True
 
     def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
         steps = effective_steps(client.steps, server.recipe.momentum)

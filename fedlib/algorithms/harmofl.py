@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Tensors, Terms
+from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
 from fedlib.errors import check_choice, check_number
 from fedlib.replica import Replica, Snapshot
 
@@ -26,6 +27,7 @@ class HarmoFL(FedAvg):
 
     alpha: float = 0.05
     amplitude: str | None = "zero-frequency"
+    worth_trying: ClassVar[Settings] = {"alpha": (0.005, 0.05)}
 
     def __post_init__(self) -> None:
         check_number("alpha", self.alpha, "[0, inf)")

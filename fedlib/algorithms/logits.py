@@ -1,11 +1,12 @@
 """Algorithms that adjust a client's logits by its class counts, in training only."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Terms
+from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Terms
 from fedlib.errors import check_choice, check_number
 
 
@@ -20,6 +21,7 @@ class FedRS(FedAvg):
 
     alpha: float = 0.5
     rule: str = "paper"
+    worth_trying: ClassVar[Settings] = {"alpha": (0.1, 0.5, 0.9)}
 
     def __post_init__(self) -> None:
         check_number("alpha", self.alpha, "[0, 1]")
@@ -42,6 +44,7 @@ class FedLC(FedAvg):
     """
 
     tau: float = 1.0
+    worth_trying: ClassVar[Settings] = {"tau": (0.1, 1)}
 
     def __post_init__(self) -> None:
         check_number("tau", self.tau, "[0, inf)")

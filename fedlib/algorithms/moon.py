@@ -1,12 +1,13 @@
 """MOON, which contrasts a client's features with those of two frozen models."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Tensors, Terms
+from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
 from fedlib.errors import InputError, check_number
 from fedlib.replica import Snapshot
 
@@ -21,6 +22,7 @@ class Moon(FedAvg):
 
     mu: float = 1.0
     temperature: float = 0.5
+    worth_trying: ClassVar[Settings] = {"mu": (0.1, 1, 5)}
 
     def __post_init__(self) -> None:
         check_number("mu", self.mu, "[0, inf)")
@@ -42,7 +44,7 @@ class Moon(FedAvg):
         return loss + self.mu * F.softplus((far - near) / self.temperature).mean()
 
     def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
-        client.state.update(weights=trained.weights.clone(), buffers=trained.buffers)
+        client.state.update(weights=trained.weights, buffers=trained.buffers)
         return {}
 
 

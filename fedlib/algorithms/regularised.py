@@ -2,10 +2,11 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Tensors, Terms
+from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
 from fedlib.errors import check_number
 from fedlib.replica import Snapshot
 
@@ -18,6 +19,7 @@ class FedProx(FedAvg):
     """
 
     mu: float = 0.01
+    worth_trying: ClassVar[Settings] = {"mu": (0.01, 0.1, 1)}
 
     def __post_init__(self) -> None:
         check_number("mu", self.mu, "[0, inf)")
@@ -38,6 +40,7 @@ class FedDyn(FedAvg):
     """
 
     alpha: float = 0.01
+    worth_trying: ClassVar[Settings] = {"alpha": (0.001, 0.01, 0.1)}
 
     def __post_init__(self) -> None:
         check_number("alpha", self.alpha, "(0, inf)")
@@ -49,7 +52,7 @@ class FedDyn(FedAvg):
         return {"pull": pull, "anchor": server.weights - client.state.get("h", 0)}
 
     def correct(self, gradient: Tensor, weights: Tensor, terms: Terms) -> None:
-        gradient.addcmul_(weights - terms["anchor"], terms["pull"])
+        gradient.add_((weights - terms["anchor"]).mul_(terms["pull"]))
 
     def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
         drift = trained.weights - server.weights

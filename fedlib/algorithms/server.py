@@ -1,11 +1,12 @@
 """Algorithms whose server treats Δ = Σ p_i·u_i − w as a gradient for an optimiser of its own."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fedlib.algorithms.base import FedAvg, Server, Tensors
+from fedlib.algorithms.base import FedAvg, Server, Settings, Tensors
 from fedlib.errors import check_number
 
 
@@ -19,6 +20,7 @@ class FedAvgM(FedAvg):
 
     beta: float = 0.9
     server_rate: float = 1.0
+    worth_trying: ClassVar[Settings] = {"beta": (0.5, 0.7, 0.9)}
 
     def __post_init__(self) -> None:
         check_number("beta", self.beta, "[0, 1)")
@@ -40,6 +42,7 @@ class FedAdam(FedAvg):
     beta1: float = 0.9
     beta2: float = 0.99
     tau: float = 1e-3
+    worth_trying: ClassVar[Settings] = {"server_rate": (0.003, 0.01, 0.03)}
 
     def __post_init__(self) -> None:
         for name in ("beta1", "beta2"):

@@ -1,5 +1,6 @@
 """A data set shared among clients."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedlib import metrics
 from fedlib.data import sources
-from fedlib.data.dataset import Dataset, encode
+from fedlib.data.dataset import Dataset
+from fedlib.data.labels import encode, positions_in, rows_of_each
 from fedlib.display import NamedTable, as_html
 from fedlib.errors import InputError, check_count
-from fedlib.identity import describe
-from fedlib.partition import ById, Noise, Partition
+from fedlib.partition import ById, Labels, Noise, Partition
+from fedlib.recipe import Recipe
+from fedlib.store.identity import describe, digest
 
 DEFAULT_CLIENTS = 10
 
@@ -22,13 +26,17 @@ class Federation:
     """`data` is whatever `load` takes, and is read when first needed.
 
     Without a `partition`, the data's own clients are used. `clients` is 10 unless given here or
-    by the data.
+    by the data. `validation=True` leaves the test set unread, and scores on the data's validation
+    split or on a fifth of each client's samples. `pooled=True` trains on all samples in one place,
+    and still scores each client apart.
     """
 
     data: Any
     partition: Partition = ById()
     clients: int | None = None
     seed: int = 0
+    validation: bool = False
+    pooled: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.partition, Partition):
@@ -41,82 +49,136 @@ class Federation:
         elif self._split.ids is not None:
             object.__setattr__(self, "clients", len(set(self._split.ids)))
 
+    def reread(self, source: Dataset | None = None) -> "Federation":
+        """A copy that will read its files as they are then, unless it is given a `source`."""
+        copy = dataclasses.replace(self)
+        if source is not None:
+            vars(copy)["source"] = source
+        return copy
+
     @property
     def _split(self) -> Partition:
         return self.partition.split if isinstance(self.partition, Noise) else self.partition
 
     @cached_property
-    def dataset(self) -> Dataset:
+    def source(self) -> Dataset:
+        """The data as it was given."""
         return sources.load(self.data, seed=self.seed)
 
     @cached_property
-    def _assignment(self) -> tuple[np.ndarray, np.ndarray]:
+    def dataset(self) -> Dataset:
+        """What is trained and scored on."""
+        if not self.validation:
+            return self._whole
+        names, owners = self._assign(self._whole)
+        return self._whole.for_validation(names[owners], self.seed)
+
+    @cached_property
+    def _whole(self) -> Dataset:
+        ids = self._split.ids if isinstance(self._split, ById) else None
+        return self.source if ids is None else self.source.with_clients(np.array(ids))
+
+    def _assign(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """The clients' names, and the client of each training sample."""
-        labels = self.dataset.y_train
+        labels, count = data.y_train, self.clients or DEFAULT_CLIENTS
         if isinstance(self._split, ById):
-            names, owners = self._given_owners(self._split.ids)
+            if data.clients is None:
+                raise InputError(
+                    "the data names no clients; name its client_column, or give a split: "
+                    "fl.Federation(data, fl.partition.Dirichlet(0.5)), or --split dirichlet:0.5"
+                )
+            names, owners = encode(data.clients)
+        elif count > len(labels):
+            raise InputError(f"{len(labels):,} samples are too few; lower clients={count}")
         else:
-            names = np.arange(self.clients or DEFAULT_CLIENTS)
-            if len(names) > len(labels):
-                raise InputError(f"{len(labels):,} samples are too few; lower clients={len(names)}")
-            owners = self.partition.owners(labels, len(names), np.random.default_rng(self.seed))
+            rng = np.random.default_rng(self.seed)
+            names, owners = np.arange(count), self.partition.owners(labels, count, rng)
         if self.clients not in (None, len(names)):
             raise InputError(f"clients={self.clients}, but the ids name {len(names)} with samples")
         if len(empty := np.setdiff1d(np.arange(len(names)), owners)):
             raise InputError(f"client {names[empty[0]]} has no training samples")
         return names, owners
 
-    def _given_owners(self, ids: tuple | None) -> tuple[np.ndarray, np.ndarray]:
+    @cached_property
+    def assignment(self) -> tuple[np.ndarray, np.ndarray]:
+        """The clients' names, and each training sample's position among them."""
         data = self.dataset
-        if ids is None:
-            if data.clients is None:
-                raise InputError("the data names no clients; give a split, such as dirichlet:0.5")
-            return encode(data.clients)
-        names, owners = encode(np.array(ids))
-        if data.kept_rows is not None and len(ids) == len(data.kept_rows):
-            owners = owners[data.kept_rows]
-            if len(np.unique(owners)) < len(names):
-                raise InputError(
-                    "holding out a test set emptied a client; use Dataset(clients=ids)"
-                )
-        if len(owners) != len(data.y_train):
-            raise InputError(f"ById has {len(ids):,} ids for {len(data.y_train):,} samples")
-        return names, owners
+        return encode(np.asarray(data.clients)) if self.validation else self._assign(data)
+
+    @cached_property
+    def test_owners(self) -> np.ndarray:
+        """Each test sample's client: as the data says (−1 for none), or dealt by class shares."""
+        data, (names, _) = self.dataset, self.assignment
+        drawn = self.validation and "validation" not in self.source.parts
+        if data.test_clients is not None and (drawn or isinstance(self._split, ById)):
+            owners = positions_in(names, data.test_clients)
+            if (owners >= 0).any():
+                return owners
+        rng, owners = np.random.default_rng(self.seed), np.empty(len(data.y_test), np.int64)
+        edges = self.label_counts.to_numpy().cumsum(0)
+        for rows, edge in zip(rows_of_each(data.y_test, data.classes), edges.T, strict=True):
+            places = (rng.permutation(len(rows)) + rng.random()) * edge[-1] / max(1, len(rows))
+            owners[rows] = edge.searchsorted(places, side="right")
+        return owners
 
     @cached_property
     def indices(self) -> list[np.ndarray]:
         """Each client's rows of the training set."""
-        owners = self._assignment[1]
-        return np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
+        names, owners = self.assignment
+        return [np.arange(len(owners))] if self.pooled else rows_of_each(owners, len(names))
 
     @property
     def sizes(self) -> np.ndarray:
-        return np.bincount(self._assignment[1])
+        owners = self.assignment[1]
+        return np.array([len(owners)]) if self.pooled else np.bincount(owners)
 
     @property
     def noise_levels(self) -> np.ndarray:
         sigma = self.partition.sigma if isinstance(self.partition, Noise) else 0
-        return np.linspace(0, sigma, len(self.indices))
+        return np.linspace(0, sigma, len(self.assignment[0]))
 
     @property
     def label_counts(self) -> pd.DataFrame:
         """Clients × classes."""
-        names, owners = self._assignment
-        counts = np.zeros((len(names), self.dataset.classes), int)
-        np.add.at(counts, (owners, self.dataset.y_train), 1)
-        classes = pd.Index(self.dataset.class_names, name="class")
-        return NamedTable(counts, pd.Index(names, name="client"), classes)
+        (names, owners), data = self.assignment, self.dataset
+        counts = np.bincount(
+            owners * data.classes + data.y_train, minlength=len(names) * data.classes
+        )
+        classes = pd.Index(data.class_names, name="class")
+        return NamedTable(counts.reshape(len(names), -1), pd.Index(names, name="client"), classes)
+
+    def suit(self, recipe: Recipe | None) -> Recipe:
+        """The recipe with the model and the metric that suit this data in place of "auto"."""
+        recipe, named = Recipe() if recipe is None else recipe, sources.is_built_in(self.data)
+        if not isinstance(recipe, Recipe):
+            raise InputError(f"recipe must be an fl.Recipe, not {type(recipe).__name__}")
+        if isinstance(recipe.model, str) and recipe.model == "auto":
+            images = sources.origin(self.data) != "heart" if named else len(self.source.shape) == 3
+            recipe = dataclasses.replace(recipe, model="cnn" if images else "mlp")
+        if recipe.metric == "auto":  # all built-in data is about even
+            metric = "accuracy" if named else metrics.default_metric(self.source.y_train)
+            recipe = dataclasses.replace(recipe, metric=metric)
+        return recipe
 
     def specification(self) -> dict[str, Any]:
         """Built-in data goes by name, so that its records can be read without it."""
-        data = describe(self.data) if sources.is_built_in(self.data) else self.dataset.digest
-        partition = describe(self.partition)
-        return {"data": data, "partition": partition, "clients": self.clients, "seed": self.seed}
+        named = sources.is_built_in(self.data)
+        data = sources.specification(self.data) if named else self.source.digest
+        whole = {"data": data, "partition": describe(self.partition)}
+        whole |= {"clients": describe(self.clients), "seed": describe(self.seed)}
+        classes = sources.known(self.data).classes if named else self.source.classes
+        if isinstance(self._split, Labels) and self.seed and (self.clients or 0) < classes:
+            whole["revision"] = 2  # the seed draws who holds what
+        if self.validation:
+            whole["validation"] = named or digest(describe([self.dataset.digest, self.test_owners]))
+        return whole | ({"pooled": True} if self.pooled else {})
 
     def __str__(self) -> str:
         clients = f"{self.clients:,} clients" if self.clients else "its own clients"
-        return f"{sources.name_of(self.data)}; {self.partition}; {clients}; seed {self.seed}"
+        split = "" if isinstance(self.partition, ById) else f"{self.partition}; "
+        ways = "".join(f"; {name}" for name in ("validation", "pooled") if getattr(self, name))
+        return f"{sources.name_of(self.data)}; {split}{clients}; seed {self.seed}{ways}"
 
     def _repr_html_(self) -> str:
-        parts = (repr(self.dataset), self.label_counts) if sources.is_at_hand(self.data) else ()
+        parts = (self.dataset.summary, self.label_counts) if sources.is_at_hand(self.data) else ()
         return as_html(f"Federation: {self}", *parts, max_rows=12, max_cols=20)

@@ -1,4 +1,4 @@
-"""Decode image files, however they were saved, into one uint8 array."""
+"""Decode image files, however they were saved, into one array."""
 
 import io
 import warnings
@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, ImageOps
 
-from fedlib.data.dataset import check_fits
 from fedlib.display import bar
 from fedlib.errors import InputError
+from fedlib.memory import check_data_fits
 
 # What to call an image in an error, and the image: a file, its bytes, or already opened.
 Picture = tuple[str, Path | bytes | Image.Image]
@@ -20,29 +22,79 @@ SIZES_SAMPLED = 500
 LONGEST_SIDE = 256  # a round on full-size photographs would take hours
 
 
-def decode(pictures: Sequence[Picture], image_size: int | None) -> np.ndarray:
-    """N×H×W×C at `image_size`, if that is given; C is 1 if no image has colour."""
-    width, height = (image_size, image_size) if image_size else _default_size(pictures)
+def decode(pictures: Sequence[Picture], size: int | tuple[int, int] | None) -> np.ndarray:
+    """uint8 N×H×W×C, or float N×C×H×W if any has over 8 bits. C is 1 if none has colour."""
+    height, width = (size, size) if isinstance(size, int) else size or _default_size(pictures)
     shape = (len(pictures), height, width, 3)
-    check_fits(
-        f"decoding {len(pictures):,} images of {width}×{height}", np.prod(shape, dtype=float)
-    )
-    pixels = np.empty(shape, np.uint8)
+    what = f"decoding {len(pictures):,} images of {width}×{height}"
+    check_data_fits(what, np.prod(shape, dtype=float))
+    pixels: np.ndarray = np.empty(shape, np.uint8)
+    shallow = None
     for row, picture in enumerate(bar(pictures, "Decoding", len(pictures) > 1000)):
-        pixels[row] = read_rgb(picture, width, height)
-    grey = all((image == image[..., :1]).all() for image in pixels)
-    return pixels[..., :1].copy() if grey else pixels
+        image = _read(picture, width, height)
+        if image.dtype == np.uint8:
+            shallow = picture[0]
+        elif pixels.dtype == np.uint8:
+            check_data_fits(what, 8 * np.prod(shape, dtype=float))
+            pixels = pixels / np.float32(255)
+        pixels[row] = image if image.dtype == pixels.dtype else image / np.float32(255)
+    if all((image == image[..., :1]).all() for image in pixels):
+        pixels = pixels[..., :1].copy()
+    if pixels.dtype == np.uint8:
+        return pixels
+    if all(
+        np.abs(255 * image - (255 * image).round().clip(0, 255)).max() < 1e-4 for image in pixels
+    ):
+        return (255 * pixels).round().astype(np.uint8)  # 8-bit levels in a wider file
+    if shallow and np.abs(pixels).max() > 2:
+        raise InputError(f"{shallow} has 8 bits, but other images hold values in their own units")
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
 
 
-def read_rgb(picture: Picture, width: int, height: int) -> np.ndarray:
+def _read(picture: Picture, width: int, height: int) -> np.ndarray:
+    """H×W×C. 16-bit white becomes 1, and floats and 32-bit integers keep their units."""
+    name, source = picture
     with _opened(picture) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        return np.asarray(image.convert("RGB").resize((width, height)))
+        if stored.format == "TIFF" and getattr(stored, "n_frames", 1) > 1:
+            raise InputError(f"{name} is a stack of images; give volumes as float arrays")
+        if stored.mode[0] not in "IF" and ";16" in str(getattr(stored, "tile", "")):
+            import imagecodecs  # Pillow keeps only the upper byte of 16-bit colour
+
+            raw: Any = source.read_bytes() if isinstance(source, Path) else source
+            levels = imagecodecs.imread(raw)[..., : 3 if stored.mode[:3] == "RGB" else 1]
+        elif (image := ImageOps.exif_transpose(stored)).mode[0] in "IF":
+            levels = np.asarray(image)[..., None]
+        else:
+            if image.has_transparency_data:
+                paper = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(paper, image.convert("RGBA"))
+            return np.asarray(image.convert("RGB").resize((width, height)))
+    planes = (Image.fromarray(plane) for plane in as_levels(levels).transpose(2, 0, 1))
+    return np.stack([np.asarray(plane.resize((width, height))) for plane in planes], -1)
+
+
+def as_levels(pixels: np.ndarray) -> np.ndarray:
+    sixteen_bits = (pixels.dtype.kind, pixels.dtype.itemsize) == ("u", 2)
+    return pixels.astype(np.float32) / np.float32(65535 if sixteen_bits else 1)
+
+
+def resize(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Arrays in either form that `decode` gives, by averaging areas."""
+    deep = images.dtype != np.uint8
+    channels, *sides = images.shape[1:] if deep else np.roll(images.shape[1:], 1)
+    if tuple(sides) == size:
+        return images
+    values = float(channels) * size[0] * size[1]
+    what = f"resizing {len(images):,} images to {size[1]}×{size[0]}"
+    check_data_fits(what, values * (2 * len(images) * images.itemsize + 8))
+    resized = []
+    for start in range(0, len(images), step := max(1, int(2**24 // values))):
+        chunk = torch.tensor(images[start : start + step])
+        chunk = chunk if deep else chunk.permute(0, 3, 1, 2).float()
+        pooled = torch.nn.functional.adaptive_avg_pool2d(chunk, (size[0], size[1]))
+        # Sums of whole numbers are exact, so every machine gets the same pixels and digest.
+        resized.append(pooled if deep else (pooled + 0.501).byte().permute(0, 2, 3, 1))
+    return torch.cat(resized).contiguous().numpy()
 
 
 @contextmanager
@@ -54,12 +106,14 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         else:
             with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
                 yield image
+    except InputError:
+        raise
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{name} is not a readable image: {error}") from error
 
 
 def _default_size(pictures: Sequence[Picture]) -> tuple[int, int]:
-    """The commonest size, scaled down if it is large."""
+    """The commonest height and width, scaled down if they are large."""
     sizes: Counter[tuple[int, int]] = Counter()
     for picture in pictures[:: -(-len(pictures) // SIZES_SAMPLED)]:
         with _opened(picture) as image:
@@ -69,8 +123,8 @@ def _default_size(pictures: Sequence[Picture]) -> tuple[int, int]:
     commonest = [size for size, count in sizes.items() if count == max(sizes.values())]
     width, height = sorted(commonest)[(len(commonest) - 1) // 2]
     scale = min(1, LONGEST_SIDE / max(width, height))
-    size = max(1, round(width * scale)), max(1, round(height * scale))
+    size = max(1, round(height * scale)), max(1, round(width * scale))
     if scale < 1:
-        change = f"{width}×{height} are read at {size[0]}×{size[1]}"
+        change = f"{width}×{height} are read at {size[1]}×{size[0]}"
         warnings.warn(f"images of {change}; image_size chooses another size", stacklevel=2)
     return size

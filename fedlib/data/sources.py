@@ -1,41 +1,41 @@
-"""Find a data set by name or path, downloading and decoding it once."""
+"""Find a data set by name or path, and take part of it."""
 
-import contextlib
 import dataclasses
-import functools
 import os
-import pickle
-import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
-from fedlib.data import readers
-from fedlib.data.dataset import Dataset, hold_out, stratified
+from fedlib.data import builtin, cache, holdout, images
+from fedlib.data.builtin import KNOWN
+from fedlib.data.dataset import Dataset
+from fedlib.data.readers import arrays, sheets, tables
+from fedlib.data.readers.names import Reading, visible
 from fedlib.errors import InputError, check_choice, check_count
-from fedlib.files import atomic_write, cache_folder, data_folder
-from fedlib.identity import digest
+from fedlib.store.files import data_folder
+from fedlib.store.identity import describe
 
-NAMES = ("digits", "cifar10", "cifar100", "cifar100s", "mini-imagenet")
-CACHE_REVISION = 1
-CACHE_FROM_BYTES = 2**22  # less is decoded again in a moment
+LEAST_TEST_SIZE = 1000
 
 
 @dataclass(frozen=True)
 class Subset:
     """Part of a data set, drawn by `seed` and read only when needed.
 
-    `size` and `test_size` keep the classes' shares. `validation=True` scores on a fifth of the
-    training samples, so that settings can be chosen without the test set.
+    `size` and `test_size` keep the classes' shares. With a `size`, the test set is cut to as many
+    samples, or 1,000 if that is more, unless `test_size="all"`. `validation=True` scores on the
+    validation split or a fifth of the training samples, to choose settings without the test set.
     """
 
     data: Any
     classes: int | None = None
     size: int | None = None
-    test_size: int | None = None
+    test_size: int | str | None = None
     image_size: int | None = None
     validation: bool = False
     seed: int = 0
@@ -43,7 +43,7 @@ class Subset:
     def __post_init__(self) -> None:
         check_count("seed", self.seed, 0)
         for name in ("classes", "size", "test_size", "image_size"):
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None and (name, self.test_size) != ("test_size", "all"):
                 check_count(name, getattr(self, name))
 
     def __str__(self) -> str:
@@ -58,46 +58,95 @@ def load(
     *,
     classes: int | None = None,
     size: int | None = None,
-    test_size: int | None = None,
+    test_size: int | str | None = None,
     image_size: int | None = None,
+    label_column: str | None = None,
     client_column: str | None = None,
+    ignore: Sequence[str] = (),
+    categories: Sequence[str] = (),
+    layout: str | None = None,
     seed: int = 0,
 ) -> Dataset:
-    """A built-in name, a path, a `Subset`, or a torch `Dataset` with its `test` set."""
+    """A built-in name, a path, a `Subset`, or a DataFrame or torch `Dataset` with its `test` set.
+
+    In a table, `ignore` names columns to leave out, and `categories` those whose numbers are codes.
+    `layout` is "classes" or "clients": what the outer folders are, where that could be either.
+    """
     subset = Subset(data, classes, size, test_size, image_size, seed=seed)
-    if isinstance(data, torch.utils.data.Dataset):
-        return _take(readers.from_torch(data, test, image_size), subset)
-    if test is not None:
-        raise InputError("`test` goes with a torch Dataset; for arrays use fl.Dataset(x, y, …)")
-    return _load(subset, client_column)
+    reading = Reading(image_size, label_column, client_column, (), (), layout)
+    reading = dataclasses.replace(reading, ignore=ignore, categories=categories)  # type: ignore[arg-type]
+    if test is not None and not isinstance(data, torch.utils.data.Dataset | pd.DataFrame):
+        raise InputError(
+            "`test` goes with a DataFrame or a torch Dataset; for arrays use fl.Dataset"
+        )
+    return _load(subset, reading, {}, test)
 
 
-def _load(subset: Subset, client_column: str | None = None) -> Dataset:
+def load_once(data: Any, seed: int, already: dict[Any, Dataset]) -> Dataset:
+    """`load`, which reads no source that is among those `already` read, and adds to them."""
+    return _load(Subset(data, seed=seed), Reading(), already)
+
+
+def _load(
+    subset: Subset, reading: Reading, already: dict[Any, Dataset], test: Any = None
+) -> Dataset:
     data = subset.data
     if isinstance(data, Subset):
-        whole = _load(data, client_column)
+        whole = _load(data, reading, already)
     elif isinstance(data, Dataset):
         whole = data
-    elif isinstance(data, torch.utils.data.Dataset):
-        whole = readers.from_torch(data, None, subset.image_size)
-    elif not isinstance(data, str | os.PathLike):
-        raise InputError(f"data must be a name, a path or a Dataset, not {type(data).__name__}")
-    elif data == "digits":
-        whole = _digits()
-    elif data == "cifar100s":
-        whole = _load(Subset("cifar100", classes=10, seed=subset.seed))
-    elif data in NAMES:
-        if not is_at_hand(data):
-            _download(str(data), data_folder() / data)
-        whole = _read(data_folder() / data, 84 if data == "mini-imagenet" else None, client_column)
     else:
-        places = [path for path in (Path(data).expanduser(), data_folder() / data) if path.exists()]
-        if not places:
-            check_choice("path or data set", str(data), NAMES)
-        whole = _read(places[0], subset.image_size, client_column)
+        reading = dataclasses.replace(
+            reading, image_size=None if is_built_in(data) else subset.image_size
+        )
+        named = isinstance(data, str | os.PathLike)
+        key = (data if named else id(data), reading, subset.seed if is_seeded(data) else 0)
+        if key not in already:
+            already[key] = _read(data, test, reading, subset.seed)
+            already[key].name = name_of(data)
+        whole = already[key]
     part = _take(whole, subset)
-    part.name = str(subset)
+    if part is not whole:
+        part.name = str(subset)
     return part
+
+
+def _read(data: Any, test: Any, reading: Reading, seed: int) -> Dataset:
+    if isinstance(data, torch.utils.data.Dataset):
+        return arrays.from_torch(data, test, reading.image_size)
+    if isinstance(data, pd.DataFrame):
+        frames = {"the table": (data, None), "the test table": (test, "test")}
+        given = {
+            k: (sheets.tidy(k, f), split, "") for k, (f, split) in frames.items() if f is not None
+        }
+        return tables.from_frames("the table", given, reading)
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(f"data must be a name, a path or a Dataset, not {type(data).__name__}")
+    if data == "digits":
+        return builtin.digits()
+    if data == "cifar100s":
+        return _load(Subset("cifar100", classes=10, seed=seed), reading, {})
+    if is_built_in(data):
+        folder = data_folder() / data
+        if not is_at_hand(data):
+            builtin.download(str(data), folder)
+        if data == "heart":
+            return builtin.heart(folder, seed)
+        side = 84 if data == "mini-imagenet" else None
+        return cache.read(folder, dataclasses.replace(reading, image_size=side))
+    places = dict.fromkeys([Path(data).expanduser().absolute(), (data_folder() / data).absolute()])
+    for path in places:
+        if path.exists():
+            return cache.read(
+                Path(data).expanduser() if path == next(iter(places)) else path, reading
+            )
+    try:
+        check_choice("data set", str(data), KNOWN)
+    except InputError as error:
+        raise InputError(
+            f"nothing is at {' or '.join(map(str, places))}, and it is an {error}"
+        ) from None
+    raise InputError(f"nothing is at {data}; give a built-in data set's name as text")
 
 
 def origin(data: Any) -> Any:
@@ -105,7 +154,11 @@ def origin(data: Any) -> Any:
 
 
 def is_built_in(data: Any) -> bool:
-    return isinstance(origin(data), str) and origin(data) in NAMES
+    return isinstance(origin(data), str) and origin(data) in KNOWN
+
+
+def is_seeded(data: Any) -> bool:
+    return isinstance(data, str) and data in ("cifar100s", "heart")
 
 
 def is_at_hand(data: Any) -> bool:
@@ -113,78 +166,41 @@ def is_at_hand(data: Any) -> bool:
     if not is_built_in(data) or origin(data) == "digits":
         return True
     folder = data_folder() / origin(data).replace("cifar100s", "cifar100")
-    return folder.is_dir() and bool(readers.visible(folder))
+    return folder.is_dir() and bool(visible(folder))
 
 
 def name_of(data: Any) -> str:
     if isinstance(data, str | os.PathLike):
         return Path(data).resolve().name
+    if isinstance(data, pd.DataFrame):
+        return "table"
     return str(data) if isinstance(data, Subset) else getattr(data, "name", "arrays")
 
 
-@functools.cache
-def _digits() -> Dataset:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    x, y = (digits.images * 255 / 16).round().astype(np.uint8), digits.target
-    held = hold_out(y)
-    return Dataset(x[~held], y[~held], x[held], y[held])
-
-
-def _download(name: str, folder: Path) -> None:
-    try:
-        if name == "mini-imagenet":
-            from huggingface_hub import snapshot_download
-
-            wanted = ["data/train-*", "data/validation-*"]
-            raw = snapshot_download(
-                "timm/mini-imagenet", repo_type="dataset", allow_patterns=wanted
-            )
-            data = readers.read(Path(raw), 84, None)
-        else:
-            from torchvision import datasets
-
-            with tempfile.TemporaryDirectory() as raw:
-                source = getattr(datasets, name.upper())
-                train, test = (source(raw, train=part, download=True) for part in (True, False))
-            data = Dataset(
-                train.data, train.targets, test.data, test.targets, class_names=train.classes
-            )
-    except Exception as error:  # each downloader has its own family of errors
-        raise InputError(
-            f"could not download {name} ({type(error).__name__}); put its train.parquet and "
-            f"test.parquet in {folder}, or point FEDLIB_DATA at the folder that holds {name}/"
-        ) from error
-    arrays = {key: getattr(data, key) for key in ("x_train", "y_train", "x_test", "y_test")}
-    with atomic_write(folder / f"{name}.npz") as file:
-        np.savez(file, class_names=data.class_names, **arrays)
+def known(data: Any) -> builtin.Known:
+    """The sizes of built-in data, or of a subset of it, without reading it."""
+    if not isinstance(data, Subset):
+        return KNOWN[data]
+    whole = known(data.data)
+    share = (data.classes or whole.classes) / whole.classes
+    test = _test_size(data, round(share * whole.test)) or round(share * whole.test)
+    train = data.size or round(share * whole.train)
+    return whole._replace(classes=data.classes or whole.classes, train=train, test=test)
 
 
-def _read(path: Path, image_size: int | None, client_column: str | None) -> Dataset:
-    stats = [(file, file.stat()) for file in readers.files_under(path.resolve())]
-    stamp = digest([(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats])
-    slot = digest([CACHE_REVISION, str(path.resolve()), image_size, client_column])
-    cache = cache_folder() / f"{slot}.decoded"
-    with contextlib.suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
-        stored = torch.load(cache, mmap=True, weights_only=True)
-        if stored["stamp"] == stamp:
-            arrays, names, clients = stored["arrays"], stored["names"], stored["clients"]
-            data = Dataset(*arrays, class_names=names, clients=clients, copy=False)
-            data.digest = stored["digest"]
-            data.kept_rows = stored["kept"] and np.array(stored["kept"])
-            data.tell_of_hold_out()
-            return data
-    data = readers.read(path, image_size, client_column)
-    if data.x_train.nbytes >= CACHE_FROM_BYTES:
-        stored = {"stamp": stamp, "arrays": data.tensors, "names": data.class_names}
-        stored["digest"] = data.digest
-        for key, column in (("clients", data.clients), ("kept", data.kept_rows)):
-            stored[key] = None if column is None else column.tolist()
-        # A cache that cannot be written costs only time.
-        with contextlib.suppress(OSError, RuntimeError), atomic_write(cache) as file:
-            torch.save(stored, file)
-    return data
+def specification(data: Any) -> Any:
+    """Built-in data by name. A null `test_size` stands for the whole test set."""
+    if not isinstance(data, Subset):
+        return data
+    count = _test_size(data, known(dataclasses.replace(data, test_size="all")).test)
+    return describe(data) | {"data": specification(data.data), "test_size": describe(count)}
+
+
+def _test_size(subset: Subset, available: int) -> int | None:
+    if subset.test_size is not None:
+        return None if subset.test_size == "all" else int(subset.test_size)
+    most = max(subset.size or available, LEAST_TEST_SIZE)
+    return most if most < available and not subset.validation else None
 
 
 def _take(whole: Dataset, subset: Subset) -> Dataset:
@@ -193,39 +209,31 @@ def _take(whole: Dataset, subset: Subset) -> Dataset:
     rng = np.random.default_rng(subset.seed)
     if (subset.classes or 0) > whole.classes:
         raise InputError(f"classes={subset.classes}, but the data has {whole.classes}")
+    if subset.image_size and not whole.is_images:
+        raise InputError("image_size applies to images, not to tables or other numbers")
     chosen = rng.permutation(whole.classes)[: subset.classes]
 
-    def draw(labels: np.ndarray, name: str) -> np.ndarray:
-        rows, count = np.flatnonzero(np.isin(labels, chosen)), getattr(subset, name)
+    def draw(part: str, option: str = "") -> np.ndarray:
+        labels = whole.parts[part].y
+        rows = np.flatnonzero(np.isin(labels, chosen))
+        count = {"size": subset.size, "test_size": _test_size(subset, len(rows))}.get(option)
         if (count or 0) > len(rows):
-            raise InputError(f"{name}={count}, but those classes have {len(rows):,} samples")
-        return rows[stratified(labels[rows], count, rng)] if count else rows
+            raise InputError(f"{option}={count}, but those classes have {len(rows):,} samples")
+        return rows[holdout.stratified(labels[rows], count, rng)] if count else rows
 
-    train, test = draw(whole.y_train, "size"), draw(whole.y_test, "test_size")
-    x_test, y_test = whole.x_test, whole.y_test
-    if subset.validation:
-        held = hold_out(whole.y_train[train])
-        train, test, x_test, y_test = train[~held], train[held], whole.x_train, whole.y_train
-    part = Dataset(
-        _resize(whole.x_train[train], subset.image_size),
-        whole.y_train[train],
-        _resize(x_test[test], subset.image_size),
-        y_test[test],
-        class_names=whole.class_names,
-        clients=None if whole.clients is None else whole.clients[train],
-        copy=False,
+    options = {"train": "size", "test": "test_size", "validation": ""}
+    rows = {name: draw(name, option) for name, option in options.items() if name in whole.parts}
+    parts = {name: whole.parts[name].take(rows[name]) for name in rows if len(rows[name])}
+    kept = np.unique(parts["train"].y)
+    if len(kept) < 2 or "test" not in parts or not np.isin(parts["test"].y, kept).all():
+        raise InputError(f"{subset} leaves a class with no sample to train or test on")
+    groups = None if whole.groups is None else whole.groups[rows["train"]]
+    part = whole.with_parts(
+        groups, **{k: p._replace(y=kept.searchsorted(p.y)) for k, p in parts.items()}
     )
-    if whole.kept_rows is not None:
-        part.kept_rows = np.ones(len(train), bool)
+    part.class_names = tuple(whole.class_names[label] for label in kept)
+    part = part.for_validation(part.clients) if subset.validation else part
+    if side := subset.image_size:
+        resized = {k: p._replace(x=images.resize(p.x, (side, side))) for k, p in part.parts.items()}
+        part = part.with_parts(part.groups, **resized)
     return part
-
-
-def _resize(images: np.ndarray, size: int | None) -> np.ndarray:
-    if size is None or images.shape[1:3] == (size, size):
-        return images
-    if images.dtype != np.uint8:
-        raise InputError("image_size applies to uint8 images, not to float arrays")
-    # Sums of whole numbers are exact, so every machine gets the same pixels and digest.
-    chunks = (chunk.permute(0, 3, 1, 2).float() for chunk in torch.from_numpy(images).split(1000))
-    pooled = (torch.nn.functional.adaptive_avg_pool2d(chunk, size) for chunk in chunks)
-    return torch.cat([(chunk + 0.501).byte() for chunk in pooled]).permute(0, 2, 3, 1).numpy()

@@ -1,16 +1,16 @@
 """The data on the device, and the seeded draws that turn it into batches."""
 
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedlib.data.federation import Federation
+from fedlib.data.preparation import Standardise, to_pixels
 from fedlib.errors import InputError
 from fedlib.recipe import Recipe
-
-STATISTICS_FROM = 2**24  # pixel values: more would not move the mean or deviation
 
 
 class Draw(IntEnum):
@@ -34,94 +34,114 @@ def torch_seed(seed: int, purpose: Draw, round_: int = 0, client: int = 0) -> in
     return int(random_stream(seed, purpose, round_, client).integers(2**63))
 
 
-def to_pixels(x: Tensor) -> Tensor:
-    """uint8 N×H×W×C as N×C×H×W in [0, 1]. Floats stay as they are."""
-    return x.permute(0, 3, 1, 2).float().div_(255) if x.dtype == torch.uint8 else x
-
-
-class Standardise(nn.Module):
-    """Gives each channel of [0, 1] pixels the training set's zero mean and unit deviation."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("mean", mean)
-        self.register_buffer("deviation", deviation)
-
-    @classmethod
-    def fitted_to(cls, images: Tensor) -> "Standardise":
-        sample = images[:: -(-images.numel() // STATISTICS_FROM)].flatten(0, 2)
-        counts = torch.stack([channel.bincount(minlength=256) for channel in sample.T]).double()
-        shares, levels = counts / len(sample), torch.arange(256).double() / 255
-        mean = shares @ levels
-        deviation = (shares * (levels - mean[:, None]).square()).sum(1).sqrt()
-        deviation[deviation < 1e-6] = 1
-        # Whole images in the batches' own layout: broadcasting over three channels is slow.
-        whole = (v.float().expand(1, *images.shape[1:]).contiguous() for v in (mean, deviation))
-        return cls(*(image.permute(0, 3, 1, 2) for image in whole))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).div_(self.deviation)
-
-
 class Feed:
-    def __init__(self, federation: Federation, recipe: Recipe, device: torch.device) -> None:
+    """The model may take `integers` alone, or look up the values that `tokens` marks."""
+
+    def __init__(
+        self,
+        federation: Federation,
+        recipe: Recipe,
+        device: torch.device,
+        integers: bool = False,
+        tokens: Tensor | None = None,
+    ) -> None:
         data = federation.dataset
         if recipe.augment and not data.is_images:
-            raise InputError("augment=True crops and flips uint8 images, but the data is floats")
-        self.recipe, self.device, self.indices = recipe, device, federation.indices
-        self.labels, self.classes = data.y_train, data.classes
-        self.x, self.y, self.x_test, self.y_test = (tensor.to(device) for tensor in data.tensors)
-        scaled = data.is_images and recipe.standardise
-        self.standardise = Standardise.fitted_to(data.tensors[0]).to(device) if scaled else None
+            raise InputError("augment=True crops and flips images, and this data is other numbers")
+        self.federation, self.recipe, self.device = federation, recipe, device
+        self.indices, self.classes, self.shape = federation.indices, data.classes, data.shape
+        x, y, x_test, y_test = data.tensors
+        if x.dtype == torch.int64 and not integers:
+            x, x_test = x.float(), x_test.float()
+        self.standardise = None
+        if recipe.standardise and not integers:
+            fitted = Standardise.fitted_to(x, tokens)
+            self.standardise = fitted.to(device) if fitted else None
+        self.x, self.y, self.y_test = x.to(device), y.to(device), y_test.to(device)
+        counts = federation.label_counts.to_numpy(np.float32)
+        counts = counts.sum(0, keepdims=True) if federation.pooled else counts
+        self.label_counts = torch.tensor(counts, device=device).unbind()
 
-        self.noise_levels = federation.noise_levels
-        self.noisy = bool(self.noise_levels.any())
+        levels, self._clean = federation.noise_levels, x_test
+        self.noisy = bool(levels.any())
+        if self.noisy and (integers or tokens is not None):
+            raise InputError("Noise cannot be added to tokens")
         if self.noisy:
-            clean = to_pixels(data.tensors[2])
-            levels = torch.from_numpy(np.resize(self.noise_levels, len(clean))).float()
-            noise = torch.randn(
-                clean.shape, generator=torch.Generator().manual_seed(federation.seed)
-            )
-            self.x_test = (clean + noise * levels.view(-1, *[1] * (clean.ndim - 1))).to(device)
+            own = torch.from_numpy(levels[federation.assignment[1]]).float()
+            self.noise_levels = own.view(-1, *[1] * len(self.shape)).to(device)
+        self.x_test = self._with_noise(np.resize(levels, len(x_test)))
         if recipe.augment:
+            if x.dtype != torch.uint8:
+                self.x = self.x.permute(0, 2, 3, 1).contiguous()
             _, height, width, channels = self.x.shape
             rows, columns = _shifts(height), _shifts(width)
             columns = torch.cat([columns, columns.flip(1)])
             values = (columns[..., None] * channels + torch.arange(channels)).flatten(1)
             self.row_maps, self.column_maps = rows.to(device), values.to(device)
 
-    def label_counts(self, client: int) -> Tensor:
-        counts = np.bincount(self.labels[self.indices[client]], minlength=self.classes)
-        return torch.from_numpy(counts).float().to(self.device)
+    def _with_noise(self, levels: np.ndarray) -> Tensor:
+        if not self.noisy:
+            return self._clean.to(self.device)
+        clean, generator = (
+            to_pixels(self._clean),
+            torch.Generator().manual_seed(int(self.federation.seed)),
+        )
+        deviation = torch.from_numpy(levels).float().view(-1, *[1] * len(self.shape))
+        return (clean + torch.randn(clean.shape, generator=generator) * deviation).to(self.device)
 
-    def batches(self, seed: int, round_: int, client: int, lone_ok: bool = True) -> list[Tensor]:
-        """A client's steps. Each is a table: a sample's row and, with augmentation, its crop."""
-        rng, rows = random_stream(seed, Draw.BATCHES, round_, client), self.indices[client]
-        if len(rows) == 1 and not lone_ok:
-            rows = rows.repeat(2)
-        full, rest = divmod(len(rows), self.recipe.batch_size)
+    @cached_property
+    def x_test_of_clients(self) -> Tensor:
+        """The test samples, each at its own client's level of noise."""
+        levels = self.federation.noise_levels
+        return self._with_noise(levels[self.federation.test_owners]) if self.noisy else self.x_test
+
+    def epoch(self, client: int, lone_ok: bool = True) -> list[int]:
+        """The sizes of a client's batches in one pass over its samples."""
+        full, rest = divmod(max(len(self.indices[client]), 2 - lone_ok), self.recipe.batch_size)
         sizes = [self.recipe.batch_size] * full + [rest] * (rest > 0)
         if sizes[-1] == 1 and not lone_ok:  # BatchNorm cannot train on a single value
             sizes[-2:] = [sizes[-2] + 1]
-        columns = [np.concatenate([rng.permutation(rows) for _ in range(self.recipe.local_epochs)])]
+        return sizes
+
+    def steps(self, client: int, lone_ok: bool = True) -> int:
+        return self.recipe.local_steps or self.recipe.local_epochs * len(
+            self.epoch(client, lone_ok)
+        )
+
+    def draw(
+        self, seed: int, round_: int, client: int, steps: int, lone_ok: bool = True
+    ) -> tuple[np.ndarray, list[int]]:
+        """A table of each sample's row and, with augmentation, its crop; and the batches' sizes."""
+        rng, rows = random_stream(seed, Draw.BATCHES, round_, client), self.indices[client]
+        if len(rows) == 1 and not lone_ok:
+            rows = rows.repeat(2)
+        sizes = self.epoch(client, lone_ok)
+        epochs = -(-steps // len(sizes))
+        order = rng.permuted(rows[None].repeat(epochs, 0), axis=1).reshape(-1, 1)
         if self.recipe.augment:
             maps = (self.row_maps, self.column_maps)
-            columns += [rng.integers(len(choices), size=len(columns[0])) for choices in maps]
-        table = torch.from_numpy(np.stack(columns, axis=1)).to(self.device)
-        return list(table.split(sizes * self.recipe.local_epochs))
+            order = np.column_stack([order, *(rng.integers(len(m), size=len(order)) for m in maps)])
+        sizes = (sizes * epochs)[:steps]
+        return order[: sum(sizes)], sizes
+
+    def batches(self, table: np.ndarray, sizes: list[int]) -> list[Tensor]:
+        return list(self.send(table).split_with_sizes(sizes))
+
+    def send(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.x.is_cuda else tensor
 
     def read(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         rows = batch[:, 0]
+        y = self.y.index_select(0, rows)
         if not self.recipe.augment:
-            return to_pixels(self.x.index_select(0, rows)), self.y[rows]
+            return to_pixels(self.x.index_select(0, rows)), y
         _, height, width, channels = self.x.shape
         lines = (rows[:, None] * height + self.row_maps[batch[:, 1]]).flatten()
         x = self.x.view(-1, width * channels).index_select(0, lines).view(len(rows), height, -1)
         x = x.gather(2, self.column_maps[batch[:, 2], None].expand_as(x))
-        return to_pixels(x.view(-1, height, width, channels)), self.y[rows]
+        x = x.view(-1, height, width, channels)
+        return to_pixels(x) if x.dtype == torch.uint8 else x.permute(0, 3, 1, 2), y
 
 
 def _shifts(length: int) -> Tensor:

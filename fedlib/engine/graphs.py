@@ -28,7 +28,7 @@ class Graphs:
         self.pool: Any = None  # a lane's graphs never overlap, so they share their memory
 
     def run(self, step: Callable[[Tensor], None], batch: Tensor, terms: Hashable) -> None:
-        kind = (len(batch), terms)
+        kind = (batch.shape, terms)
         self.seen[kind] += 1
         if self.capturable and self.seen[kind] == WARM_UP_STEPS + 1:
             table = batch.clone()

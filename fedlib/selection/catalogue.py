@@ -3,25 +3,20 @@
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fedlib.engine.training import score
 from fedlib.errors import InputError
-from fedlib.files import check_format, write_json
-from fedlib.recipe import Recipe
+from fedlib.metrics import score
 from fedlib.selection.fingerprints import Fingerprint
+from fedlib.store.files import check_format, write_json
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("catalogue.json")
-
-
-def settings(recipe: Recipe) -> dict[str, Any]:
-    """A recipe as plain values, its model by name."""
-    return vars(recipe) | {"model": recipe.model_name}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +29,7 @@ class Entry:
     curves: dict[str, list[float] | None]  # None where the run diverged
     hardware: str
 
-    @property
+    @cached_property
     def scores(self) -> dict[str, float]:
         """In points. A diverged run scores 0, and so loses to every other."""
         return {name: 100 * score(curve) if curve else 0.0 for name, curve in self.curves.items()}
@@ -46,7 +41,11 @@ class Entry:
 
 class Catalogue:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.entries = list({entry.key: entry for entry in entries}.values())
+        merged: dict[str, Entry] = {}
+        for entry in entries:  # of one federation under one recipe, every curve is kept
+            earlier = merged[entry.key].curves if entry.key in merged else {}
+            merged[entry.key] = replace(entry, curves=earlier | entry.curves) if earlier else entry
+        self.entries = list(merged.values())
 
     @classmethod
     def load(cls, path: str | os.PathLike = SHIPPED) -> "Catalogue":
@@ -63,7 +62,11 @@ class Catalogue:
             raise InputError(f"{path} is not a readable catalogue: {error}") from error
 
     def save(self, path: str | os.PathLike) -> None:
-        entries = [vars(e) | {"fingerprint": e.fingerprint.to_json()} for e in self.entries]
+        entries = [
+            {f.name: getattr(e, f.name) for f in fields(e)}
+            | {"fingerprint": e.fingerprint.to_json()}
+            for e in self.entries
+        ]
         write_json(Path(path), {"format": FORMAT, "entries": entries})
 
     @property

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from fedlib.algorithms.drift import effective_steps
 from fedlib.selection.fingerprints import Fingerprint
@@ -13,40 +12,41 @@ from fedlib.selection.fingerprints import Fingerprint
 Settings = Mapping[str, Any]
 
 
-def features(fingerprint: Fingerprint, recipe: Settings) -> pd.Series:
+def features(fingerprint: Fingerprint, recipe: Settings) -> dict[str, float]:
     """NaN for what a deployment did not report. Ratios carry over between data sets."""
     means, sizes, curve = fingerprint.means, fingerprint.sizes, fingerprint.curve
     half, full = max(0, len(means) // 2 - 1), max(means[-1], 1 / fingerprint.classes)
     losses = np.maximum(fingerprint.losses, 1e-3)
     steps = math.ceil(sizes.mean() / recipe["batch_size"]) * recipe["local_epochs"]
+    steps = recipe.get("local_steps") or steps
     reach = recipe["learning_rate"] * effective_steps(steps, recipe["momentum"])
-    return pd.Series(
-        {
-            "momentum": recipe["momentum"],
-            "participation": recipe["participation"],
-            "clients a round": math.log(max(1, recipe["participation"] * len(sizes))),
-            "local training a round": math.log(reach),
-            "training in all": math.log(reach * recipe["rounds"]),
-            "inequality of sizes": sizes.std() / sizes.mean(),
-            "accuracy of single clients": means[0] / full,
-            "accuracy of half the clients": means[half] / full,
-            "loss of single clients": math.log(losses[0] / losses[-1]),
-            "spread among single clients": math.sqrt(fingerprint.variances[0]) / full,
-            "spread among halves": math.sqrt(fingerprint.variances[half]) / full,
-            "loss after ten rounds": losses[-1] / math.log(fingerprint.classes),
-            "wobble of the curve": np.abs(np.diff(curve, 2)).mean() / full
-            if len(curve) > 2
-            else None,
-            "agreement of updates": fingerprint.agreement,
-        },
-        dtype=float,
-    )
+    return {
+        "momentum": recipe["momentum"],
+        "participation": recipe["participation"],
+        "clients a round": math.log(max(1, recipe["participation"] * len(sizes))),
+        "local training a round": math.log(reach),
+        "training in all": math.log(reach * recipe["rounds"]),
+        "inequality of sizes": sizes.std() / sizes.mean(),
+        "accuracy of single clients": means[0] / full,
+        "accuracy of half the clients": means[half] / full,
+        "loss of single clients": math.log(losses[0] / losses[-1]),
+        "spread among single clients": math.sqrt(fingerprint.variances[0]) / full,
+        "spread among halves": math.sqrt(fingerprint.variances[half]) / full,
+        "loss after ten rounds": losses[-1] / math.log(fingerprint.classes),
+        "wobble of the curve": np.abs(np.diff(curve, 2)).mean() / full
+        if len(curve) > 2
+        else math.nan,
+        "agreement of updates": math.nan
+        if fingerprint.agreement is None
+        else fingerprint.agreement,
+    }
 
 
 def traits(recipe: Settings) -> dict[str, Any]:
     """What the features do not measure, so that only an equal entry can speak for it."""
     return {
         "model": recipe["model"].partition(":")[0],
+        "optimiser": recipe.get("optimiser", "sgd"),
         "augment": recipe["augment"],
         "schedule": recipe["schedule"],
         "standardise": recipe["standardise"],

@@ -4,11 +4,9 @@ After Xu et al., "An Important Thing To Do Before Federated Training".
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fedlib import training
 from fedlib.algorithms import FedAvg
-from fedlib.data.dataset import Dataset, stratified
+from fedlib.data.dataset import Dataset
 from fedlib.data.federation import Federation
+from fedlib.data.holdout import stratified
 from fedlib.display import as_html
-from fedlib.engine import hardware
+from fedlib.engine import hardware, scoring
 from fedlib.engine.feed import Draw, random_stream
-from fedlib.engine.rounds import Batches, Resources, Simulation
-from fedlib.engine.training import run_rounds
-from fedlib.errors import InputError, check_count, check_memory
+from fedlib.engine.rounds import train_round
+from fedlib.engine.simulation import Resources, Simulation
+from fedlib.errors import InputError, check_count
+from fedlib.memory import check_memory
 from fedlib.partition import IID
 from fedlib.recipe import Recipe
 from fedlib.replica import Replica, Snapshot
+from fedlib.sweeps import jobs
 
 REVISION = 1
 MOST_CLIENTS = 20
@@ -89,9 +91,33 @@ def fingerprint(
     The last round trains every client, or a sample of 20. Each subset size gets all its subsets,
     or `max_subsets` distinct ones, scored on `holdout` class-stratified test samples.
     """
-    federation, recipe = dataclasses.replace(federation), Recipe() if recipe is None else recipe
-    simulation = Simulation(federation, FedAvg(), recipe, seed, Resources(device))
+    simulation = Simulation(federation.reread(), FedAvg(), recipe, seed, Resources(device))
     return measure(simulation, rounds, max_subsets, holdout, progress=progress)
+
+
+@dataclass(frozen=True)
+class FingerprintJob(jobs.AnyJob):
+    """The arguments of `fingerprint`, for a sweep."""
+
+    federation: Federation
+    recipe: Recipe = Recipe()
+    rounds: int = 10
+    max_subsets: int = 100
+    seed: int = 0
+    holdout: int = 1000
+    tags: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    algorithm = FedAvg()
+
+    def specification(self) -> dict[str, Any]:
+        settings = {name: int(getattr(self, name)) for name in ("rounds", "max_subsets", "holdout")}
+        return super().specification() | {"fingerprint": settings | {"revision": REVISION}}
+
+    def work(self, simulation: Simulation, path: Path, result: jobs.Record, progress: bool) -> None:
+        found = measure(simulation, self.rounds, self.max_subsets, self.holdout, path, progress)
+        result["fingerprint"] = found.to_json()
+
+    def columns(self, record: jobs.Record) -> dict[str, Any]:
+        return {"fingerprint": Fingerprint.from_json(record["fingerprint"])}
 
 
 def measure(
@@ -100,22 +126,28 @@ def measure(
     max_subsets: int,
     holdout: int,
     path: Path | None = None,
-    save_after: float = 0.0,
     progress: bool = True,
 ) -> Fingerprint:
     check_count("rounds", rounds)
     sizes = simulation.sizes
     _check_settings(len(sizes), max_subsets, holdout)
     # A schedule that ends before the fingerprint does would stop or reverse the training.
-    if simulation.recipe.rounds < rounds:
-        simulation.recipe = dataclasses.replace(simulation.recipe, rounds=rounds)
+    recipe = simulation.recipe
+    metric = "accuracy" if recipe.metric == "accuracy" else "balanced_accuracy"
+    simulation.recipe = dataclasses.replace(
+        recipe, rounds=max(rounds, recipe.rounds), score_every=1, metric=metric
+    )
     with simulation:
-        batches = _held_out(simulation, holdout, min(len(sizes), MOST_CLIENTS))
-        rows = run_rounds(simulation, rounds - 1, batches, path, save_after, progress)
-        curve = [row["accuracy"] for row in rows]
+        tested = _held_out(simulation, holdout, min(len(sizes), MOST_CLIENTS))
+        if path:
+            training.resume(simulation, path, rounds - 1, from_shorter=False)
+        training.run_rounds(
+            simulation, rounds - 1, path, jobs.SAVE_AFTER_SECONDS, progress, tested, keep=False
+        )
+        curve = [row[metric] for row in simulation.state.history]
         start, models = simulation.server.weights, dict[int, Snapshot]()
-        simulation.train_round(min(len(sizes), MOST_CLIENTS), models.__setitem__)
-        return _summarise(simulation, models, sizes, start, curve, max_subsets, batches)
+        train_round(simulation, min(len(sizes), MOST_CLIENTS), models.__setitem__)
+        return _summarise(simulation, models, sizes, start, curve, max_subsets, tested)
 
 
 def fingerprint_from_states(
@@ -146,29 +178,32 @@ def fingerprint_from_states(
     for index, size in enumerate(sizes):
         check_count(f"the size of client {index}", size)
     data = Dataset(x, y, x, y)
-    if data.is_images:
+    if data.x_train.dtype == np.uint8:
         raise InputError("x must be floats, prepared as the deployment prepares its inputs")
     if data.class_names != tuple(map(str, range(data.classes))):
         raise InputError("y must hold the model's class numbers, with every one from 0 present")
-    scorer = Federation(data, IID(), 1), FedAvg(), Recipe(model=model, precision="float32")
+    scorer = (
+        Federation(data, IID(), 1),
+        FedAvg(),
+        Recipe(model=model, precision="float32", standardise=False),
+    )
     with Simulation(*scorer, seed, Resources(device)) as simulation:
-        replica = Replica(simulation.model, simulation.device, simulation.plan.channels_last)
+        replica = Replica(simulation.model, simulation.device)
 
         def flatten(name: str, state: Mapping[str, Tensor]) -> Snapshot:
             try:
                 replica.model.load_state_dict(state)
             except RuntimeError as error:
                 raise InputError(f"{name} does not fit the model: {error}") from error
-            weights, buffers = replica.snapshot()
-            if not weights.isfinite().all():
+            if not replica.weights.isfinite().all():
                 raise InputError(f"{name} has NaN or infinite weights")
-            return Snapshot(weights.clone(), buffers)
+            return replica.snapshot()
 
         chosen = np.random.default_rng(seed).permutation(list(sent))[:MOST_CLIENTS].tolist()
-        batches = _held_out(simulation, holdout, len(chosen))
+        tested = _held_out(simulation, holdout, len(chosen))
         models = {index: flatten(f"the state of client {index}", sent[index]) for index in chosen}
         origin = None if start is None else flatten("start", start).weights
-        return _summarise(simulation, models, np.array(sizes), origin, curve, max_subsets, batches)
+        return _summarise(simulation, models, np.array(sizes), origin, curve, max_subsets, tested)
 
 
 def similarity(a: Fingerprint | Any, b: Fingerprint | Any) -> float:
@@ -184,9 +219,20 @@ def similarity(a: Fingerprint | Any, b: Fingerprint | Any) -> float:
 def subsets(clients: int, size: int, most: int, seed: int) -> list[tuple[int, ...]]:
     """All subsets of this size, or `most` distinct ones."""
     total, rng = math.comb(clients, size), random_stream(seed, Draw.SUBSETS, size)
-    wanted = np.zeros(total, bool)
-    wanted[rng.choice(total, min(total, most), replace=False)] = True
-    return list(itertools.compress(itertools.combinations(range(clients), size), wanted.tolist()))
+    chosen = []
+    for rank in np.sort(rng.choice(total, min(total, most), replace=False)).tolist():
+        members: list[int] = []  # the subset of this rank, in the order of itertools.combinations
+        for client in range(clients):
+            with_it = (
+                math.comb(clients - client - 1, size - len(members) - 1)
+                if len(members) < size
+                else 0
+            )
+            members, rank = (
+                ([*members, client], rank) if rank < with_it else (members, rank - with_it)
+            )
+        chosen.append(tuple(members))
+    return chosen
 
 
 def _check_settings(clients: int, max_subsets: int, holdout: int) -> None:
@@ -195,11 +241,13 @@ def _check_settings(clients: int, max_subsets: int, holdout: int) -> None:
     check_count("holdout", holdout)
 
 
-def _held_out(simulation: Simulation, holdout: int, models: int) -> Batches:
-    needed, free = 2 * models * simulation.server.weights.nbytes, hardware.free_memory
-    check_memory(f"keeping {models} models", needed, free(simulation.device), "use a smaller model")
-    labels = simulation.federation.dataset.y_test
-    return simulation.test_batches(stratified(labels, holdout, np.random.default_rng(0)))
+def _held_out(simulation: Simulation, holdout: int, models: int) -> np.ndarray:
+    needed, free = (
+        2 * models * simulation.server.weights.nbytes,
+        hardware.free_memory(simulation.device),
+    )
+    check_memory(f"keeping {models} models", needed, "use a smaller model", free)
+    return stratified(simulation.federation.dataset.y_test, holdout, np.random.default_rng(0))
 
 
 def _summarise(
@@ -209,24 +257,19 @@ def _summarise(
     start: Tensor | None,
     curve: Sequence[float],
     max_subsets: int,
-    batches: Batches,
+    tested: np.ndarray,
 ) -> Fingerprint:
     clients = sorted(models)
-
-    def average(subset: tuple[int, ...]) -> Snapshot:
-        if simulation.using.cancel.is_set():
-            raise KeyboardInterrupt
-        members = [clients[position] for position in subset]
-        mean = Snapshot(*map(torch.zeros_like, models[members[0]]))
-        for member in members:
-            for total, part in zip(mean, models[member], strict=True):
-                total.add_(part, alpha=sizes[member] / sizes[members].sum())
-        return mean
-
-    scores = []
-    for size in range(1, len(clients) + 1):
-        chosen = subsets(len(clients), size, max_subsets, simulation.seed)
-        scores.append(simulation.score_each([partial(average, s) for s in chosen], batches))
+    chosen = [
+        subsets(len(clients), size + 1, max_subsets, simulation.seed)
+        for size in range(len(clients))
+    ]
+    shares = np.zeros((sum(map(len, chosen)), len(clients)))
+    for row, subset in zip(shares, (list(s) for of_size in chosen for s in of_size), strict=True):
+        row[subset] = sizes[clients][subset] / sizes[clients][subset].sum()
+    stacked = Snapshot(*map(torch.stack, zip(*(models[client] for client in clients), strict=True)))
+    found = scoring.score_mixtures(simulation, stacked, shares, tested)
+    scores = np.split(found.round(12), np.cumsum(list(map(len, chosen)))[:-1])
     agreement = None
     if start is not None:
         updates = (models[client].weights - start for client in clients)

@@ -1,5 +1,8 @@
 """Two ways to choose an algorithm. Each weighs the known federations, whose results then vote."""
 
+import functools
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
@@ -19,8 +22,8 @@ RANGE_MARGIN = 0.25
 REGRET_CAP = 10
 
 
-class PaperSelector:
-    """The winner of the known federation whose U is most similar, whatever its recipe."""
+class Vote(ABC):
+    """The known federations vote with their results. A selector says how much each one counts."""
 
     def fit(self, catalogue: Catalogue, candidates: Sequence[str] | None = None) -> Self:
         """Learn from the entries that have tried FedAvg and all the `candidates`."""
@@ -30,28 +33,39 @@ class PaperSelector:
         if not self.candidates_ or not self.catalogue_.entries:
             raise InputError(
                 f"no catalogue entry has tried the candidates {self.candidates_}; choose from "
-                f"{', '.join(catalogue.candidates)}, or add entries of your own"
+                f"{', '.join(catalogue.candidates)}, add entries of your own, or "
+                "have them trained with verify or search"
             )
         scores = self.catalogue_.scores()
         self.gains_ = scores[self.candidates_].sub(scores["fedavg"], axis=0)
         return self
 
-    def closeness(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
-        known, length = [e.fingerprint for e in self.catalogue_.entries], len(fingerprint.variances)
-        usable = [other.variances[:length].any() for other in known]
-        pairs = zip(known, usable, strict=True)
-        return np.array([similarity(fingerprint, other) if ok else 0 for other, ok in pairs])
-
+    @abstractmethod
     def weights(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
-        closeness = self.closeness(fingerprint, recipe)
-        return (np.arange(len(closeness)) == closeness.argmax()).astype(float)
+        """Each entry's share of the vote."""
+
+    def closeness(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
+        return self.weights(fingerprint, recipe)
 
     def doubts(self, fingerprint: Fingerprint, recipe: Settings) -> list[str]:
-        """How the query is unlike every entry. The paper's rule never asks."""
+        """How the query is unlike every entry."""
         return []
 
     def predict(self, fingerprint: Fingerprint, recipe: Settings) -> str:
         return str((self.weights(fingerprint, recipe) @ self.gains_).idxmax())
+
+    def still_to_gain(self, fingerprint: Fingerprint, recipe: Settings, done: float) -> pd.Series:
+        """The points that each candidate usually gains on FedAvg after this share of the rounds."""
+
+        def so_far(curve: list[float] | None) -> float:
+            return 100 * (curve[math.ceil(done * len(curve)) - 1] or 0) if curve else 0.0
+
+        entries = self.catalogue_.entries
+        early = np.array(
+            [[so_far(e.curves[n]) for n in ("fedavg", *self.candidates_)] for e in entries]
+        )
+        later = (self.gains_ - (early[:, 1:] - early[:, :1])).clip(-REGRET_CAP, REGRET_CAP)
+        return self.weights(fingerprint, recipe) @ later
 
     def rank(self, fingerprint: Fingerprint, recipe: Settings) -> pd.DataFrame:
         """The candidates, best first: expected gain over FedAvg in points, and its 80% range."""
@@ -80,7 +94,30 @@ class PaperSelector:
         return ranking.assign(shortlisted=ranking.index.isin(shortlist))
 
 
-class Selector(PaperSelector):
+class PaperSelector(Vote):
+    """The winner of the known federation whose U is most similar, whatever its recipe."""
+
+    def closeness(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
+        known, length = [e.fingerprint for e in self.catalogue_.entries], len(fingerprint.variances)
+        usable = [other.variances[:length].any() for other in known]
+        pairs = zip(known, usable, strict=True)
+        return np.array([similarity(fingerprint, other) if ok else 0 for other, ok in pairs])
+
+    def weights(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
+        closeness = self.closeness(fingerprint, recipe)
+        return (np.arange(len(closeness)) == closeness.argmax()).astype(float)
+
+
+@functools.lru_cache(8)
+def _grow(known: tuple, regrets: tuple) -> tuple:
+    from sklearn.ensemble import ExtraTreesRegressor
+
+    forest = ExtraTreesRegressor(300, min_samples_split=4, max_features=0.5, random_state=0)
+    forest.fit(np.array(known), regrets if len(regrets[0]) > 1 else np.ravel(regrets))
+    return forest, forest.apply(np.array(known))
+
+
+class Selector(Vote):
     """A known federation counts as often as it shares a leaf with the query in a random forest.
 
     The trees are grown to separate federations on which different candidates do well, from the
@@ -92,29 +129,21 @@ class Selector(PaperSelector):
         entries = self.catalogue_.entries
         self.features_ = pd.DataFrame([features(e.fingerprint, e.recipe) for e in entries])
         self.traits_ = pd.DataFrame([traits(e.recipe) for e in entries], dtype=object)
-        self.forests_: dict[tuple[str, ...], tuple] = {}
         return self
 
     def forest(self, columns: Sequence[str]) -> tuple:
         """The forest on these features, and each entry's leaves in it."""
-        from sklearn.ensemble import ExtraTreesRegressor
-
-        if tuple(columns) not in self.forests_:
-            known = self.features_[list(columns)].to_numpy()
-            # Capped, so that the trees tell winners apart and not degrees of disaster.
-            regrets = self.gains_.rsub(self.gains_.max(axis=1), axis=0).clip(upper=REGRET_CAP)
-            forest = ExtraTreesRegressor(300, min_samples_split=4, max_features=0.5, random_state=0)
-            forest.fit(known, regrets.squeeze(axis=1))
-            self.forests_[tuple(columns)] = forest, forest.apply(known)
-        return self.forests_[tuple(columns)]
+        # Capped, so that the trees tell winners apart and not degrees of disaster.
+        regrets = self.gains_.rsub(self.gains_.max(axis=1), axis=0).clip(upper=REGRET_CAP)
+        tables = self.features_[list(columns)], regrets
+        return _grow(*(tuple(map(tuple, table.to_numpy().tolist())) for table in tables))
 
     def weights(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
-        query = features(fingerprint, recipe).dropna()
+        query = pd.Series(features(fingerprint, recipe)).dropna()
         forest, leaves = self.forest(list(query.index))
-        shared = leaves == forest.apply(query.to_numpy()[None])
+        point = query.to_numpy(np.float32)[None]
+        shared = leaves == np.concatenate([tree.tree_.apply(point) for tree in forest.estimators_])
         return (shared / shared.sum(0)).mean(1)
-
-    closeness = weights
 
     def doubts(self, fingerprint: Fingerprint, recipe: Settings) -> list[str]:
         doubts = [
@@ -122,7 +151,7 @@ class Selector(PaperSelector):
             for name, value in traits(recipe).items()
             if value not in list(self.traits_[name])
         ]
-        query = features(fingerprint, recipe).dropna()
+        query = pd.Series(features(fingerprint, recipe)).dropna()
         known = self.features_[query.index]
         margin = RANGE_MARGIN * (known.max() - known.min())
         outside = {"lower": query < known.min() - margin, "higher": query > known.max() + margin}

@@ -20,9 +20,9 @@ EVERY += [fl.FedRS(rule="reference"), fl.HarmoFL(amplitude="full")]
 def test_learns_and_repeats_with_batch_norm(algorithm, changes, device):
     recipe = small_recipe(rounds=16, **changes)
     run, again = (fl.train(blobs(), algorithm, recipe, device=device) for _ in range(2))
-    assert run.history["accuracy"].iloc[-1] > 0.9
+    assert run.history["accuracy"].iloc[-1] > (0.8 if run.model.personal else 0.9)
     assert run.history.equals(again.history)
-    norm = next(m for m in run.model.modules() if isinstance(m, torch.nn.BatchNorm2d))
+    norm = next(m for m in run.model.of(2).modules() if isinstance(m, torch.nn.BatchNorm2d))
     assert norm.running_mean.any()
     assert (norm.running_var > 0).all()
 

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 import fedlib as fl
 from fedlib.algorithms.base import Client
 from fedlib.algorithms.harmofl import spectrum, with_amplitude
-from fedlib.engine.rounds import Resources, Simulation
+from fedlib.engine.rounds import train_round
+from fedlib.engine.simulation import Resources, Simulation
 
 from support import assert_same_model, blobs, normed, on_the_fixture, plain_loop, small_recipe
 
@@ -50,7 +51,7 @@ def test_adam_without_memory_steps_by_the_sign():
 
 def uploads(simulation):
     seen = {}
-    simulation.train_round(observe=lambda client, model: seen.update({client: model.weights}))
+    train_round(simulation, observe=lambda client, model: seen.update({client: model.weights}))
     return seen
 
 
@@ -90,8 +91,8 @@ def test_scaffolds_server_variate_is_the_weighted_mean_of_the_clients():
     q = federation.sizes / federation.sizes.sum()
     with Simulation(federation, fl.Scaffold(), recipe, 0, Resources("cpu")) as simulation:
         for _ in range(3):
-            simulation.train_round()
-            mean = sum(q[i] * state["c"] for i, state in simulation.states.items())
+            train_round(simulation)
+            mean = sum(q[i] * state["c"] for i, state in simulation.state.clients.items())
             torch.testing.assert_close(simulation.server.state["c"], mean)
 
 
@@ -200,5 +201,5 @@ def test_a_hook_may_keep_the_lanes_own_tensors():
 
     with Simulation(blobs(), Keeper(), small_recipe(), 0, Resources("cpu", 1)) as simulation:
         trained = uploads(simulation)
-    assert all(simulation.states[i]["last"].equal(u) for i, u in trained.items())
+    assert all(simulation.state.clients[i]["last"].equal(u) for i, u in trained.items())
     torch.testing.assert_close(simulation.server.weights, sum(trained.values()) / 4)

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import fedlib as fl
+from fedlib import memory
 
 X = np.random.default_rng(0).integers(256, size=(60, 6, 7, 3), dtype=np.uint8)
 Y = np.arange(60) % 12
@@ -80,7 +81,8 @@ def test_torch_datasets():
         ((X, np.where(Y == 7, np.nan, Y)), "y_train.* row 7"),
         ((X, Y / 7), "fractions"),
         ((X, np.eye(12)[Y]), "one value a sample"),
-        ((X.astype(int), Y), "uint8"),
+        ((np.zeros((60, 9, 9, 9), np.uint8), Y), "volumes"),
+        ((X, np.where(Y < 6, -1, 1)), "−1 means unlabelled"),
         ((X, Y, X[:, :5], Y), "shape"),
         ((X, Y, X, Y + 1), "class '12'"),
         ((X, Y, X), "y_test"),
@@ -97,3 +99,37 @@ def test_arrays_too_large_for_memory_are_refused(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=2**30))
     with pytest.raises(fl.InputError, match="needs 2.00 GiB"):
         fl.Dataset(np.broadcast_to(np.uint8(0), (2**11, 2**10, 2**10)), np.arange(2**11) % 2)
+
+
+@pytest.mark.filterwarnings("ignore:no test set")
+def test_copies_stay_on_one_side_and_every_client_gives_its_share():
+    rng = np.random.default_rng(0)
+    x, y, owners = (
+        rng.normal(size=(100, 9)),
+        rng.integers(3, size=100),
+        np.repeat([0, 1, 2], [70, 20, 10]),
+    )
+    data = fl.Dataset(np.tile(x, (3, 1)), np.tile(y, 3), clients=np.tile(owners, 3))
+    assert not set(data.x_train[:, 0]) & set(data.x_test[:, 0])
+    assert np.bincount(data.test_clients).tolist() == [42, 12, 6]
+    chosen_on = fl.Federation(data, validation=True).dataset
+    assert not set(chosen_on.x_train[:, 0]) & set(chosen_on.x_test[:, 0])
+
+
+@pytest.mark.filterwarnings("ignore:no test set")
+def test_rows_that_repeat_by_chance_are_not_taken_for_copies():
+    x = np.random.default_rng(0).integers(2, size=(400, 3))
+    assert len(np.unique(fl.Dataset(x, x[:, 0]).x_test, axis=0)) == 8
+
+
+def test_a_containers_limit_counts_as_the_free_memory(tmp_path, monkeypatch):
+    if not memory.MEMBERSHIP.exists():
+        pytest.skip("needs Linux")
+    (job := tmp_path / "job").mkdir()
+    files = {"max": 2**30, "current": 2**29, "stat": f"anon 5\ninactive_file {2**28}"}
+    for name, content in files.items():
+        (job / f"memory.{name}").write_text(str(content))
+    (tmp_path / "membership").write_text("0::/job/step")
+    monkeypatch.setattr(memory, "GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "membership")
+    assert memory.available() == 3 * 2**28

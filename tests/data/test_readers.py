@@ -5,13 +5,17 @@ import json
 import shutil
 import types
 import unicodedata
+import warnings
 
+import imagecodecs
 import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 import fedlib as fl
 
@@ -108,12 +112,12 @@ def test_a_folder_per_client(layout, test, tmp_path):
     assert counts.to_numpy().sum() == (40 if test else 32)
 
 
-def parquet(path, image="image", label="label", labels=Y, wrap=True, **more):
+def parquet(path, image="image", label="label", labels=Y, wrap=True, names=NAMES, **more):
     cells = []
     for pixels in GREY:
         Image.fromarray(pixels).save(file := io.BytesIO(), "png")
         cells.append({"bytes": file.getvalue(), "path": None} if wrap else file.getvalue())
-    about = {"huggingface": json.dumps({"info": {"features": {label: {"names": NAMES}}}})}
+    about = {"huggingface": json.dumps({"info": {"features": {label: {"names": names}}}})}
     path.parent.mkdir(exist_ok=True)
     pq.write_table(pa.table({image: cells, label: labels, **more}, metadata=about), path)
 
@@ -192,3 +196,170 @@ def test_images_too_large_for_memory_are_refused_before_decoding(tmp_path, monke
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=2**30))
     with pytest.raises(fl.InputError, match="48 images of 4096×4096 needs 2.25 GiB"):
         fl.load(tmp_path, image_size=4096)
+
+
+def tree(root, *folders):
+    for number, folder in enumerate(folders):
+        (root / folder).mkdir(parents=True)
+        for row in range(5):
+            Image.fromarray(GREY[row] // 2 + number).save(root / folder / f"{row}.png")
+    return root
+
+
+def cross(outer, inner):
+    return [f"{a}/{b}" for a in outer.split() for b in inner.split()]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "clients", "sizes"),
+    [
+        (cross("training_set test_set", "cat dog"), "cat dog", "", (10, 10)),
+        (cross("seg_train seg_test", "cat dog") + ["seg_pred"], "cat dog", "", (10, 10)),
+        (cross("pets_train pets_val", "cat dog"), "cat dog", "", (10, 10)),
+        (cross("TrainSet Testing", "cat dog"), "cat dog", "", (10, 10)),
+        (cross("zip/train zip/test", "cat dog"), "cat dog", "", (10, 10)),
+        (cross("train test", "bus train"), "bus train", "", (10, 10)),
+        (["bus", "train"], "bus train", "", (8, 2)),
+        (cross("north south", "bus train"), "bus train", "north south", (16, 4)),
+        (cross("cat dog", "train test"), "cat dog", "", (10, 10)),
+        (cross("train val", "cat dog") + ["test"], "cat dog", "", (10, 10)),
+        (cross("train/cat train/dog val test", "images"), "cat dog", "", (8, 2)),
+        (cross("a/train a/test b/train b/test", "cat dog"), "cat dog", "a b", (20, 20)),
+    ],
+)
+def test_layouts(folders, classes, clients, sizes, tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        data = fl.load(tree(tmp_path, *folders))
+    assert data.class_names == tuple(classes.split())
+    assert sorted({*(data.clients if clients else data.clients or ())}) == clients.split()
+    assert (len(data.y_train), len(data.y_test)) == sizes
+
+
+@pytest.mark.parametrize(
+    ("folders", "layout", "classes"),
+    [
+        (["cat/tom", "cat/kit", "dog/rex"], "classes", "cat dog"),
+        (["cat/tom", "cat/kit", "dog/rex"], "clients", "kit rex tom"),
+        (["exam", "test", "quiz"], "classes", "exam quiz test"),
+        (cross("north external_test", "cat dog"), "clients", "cat dog"),
+    ],
+)
+def test_a_tree_with_two_readings_is_refused_undecoded_until_one_is_chosen(
+    folders, layout, classes, tmp_path, monkeypatch
+):
+    tree(tmp_path, *folders)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(fl.InputError, match=f"could be.*layout='{layout}'"),
+    ):
+        patch.delattr(Image, "open")
+        fl.load(tmp_path)
+    assert fl.load(tmp_path, layout=layout).class_names == tuple(classes.split())
+
+
+def test_a_validation_split_is_for_choosing_and_the_test_split_for_testing(tmp_path):
+    data = fl.load(tree(tmp_path, *cross("train val test", "cat dog")))
+    chosen_on = fl.Federation(data, fl.partition.IID(), 2, validation=True).dataset
+    assert [(x[0] - GREY[0, ..., None] // 2).max() for x in (chosen_on.x_test, data.x_test)] == [
+        2,
+        4,
+    ]
+    assert len(chosen_on.y_train) == 10
+
+
+@pytest.mark.parametrize("kind", ["float.tif", "integer.tif", "grey.png", "colour.png"])
+def test_deep_images_keep_their_levels_on_one_scale(kind, tmp_path):
+    levels = (
+        np.random.default_rng(0).integers(4096, size=(12, 6, 8, 3))
+        // np.arange(1, 13)[:, None, None, None]
+    )
+    for row, pixels in enumerate(levels):
+        (
+            path := tmp_path / ("train", "test")[row > 9] / "ab"[row // 5 % 2] / f"{row}-{kind}"
+        ).parent.mkdir(parents=True, exist_ok=True)
+        if kind == "colour.png":
+            path.write_bytes(imagecodecs.png_encode(pixels.astype(np.uint16)))
+        else:
+            Image.fromarray(pixels[..., 0].astype({"f": "f4", "i": "i4", "g": "u2"}[kind[0]])).save(
+                path
+            )
+    data = fl.load(tmp_path)
+    expected = levels[:10].transpose(0, 3, 1, 2)[:, : data.shape[0]]
+    np.testing.assert_allclose(
+        data.x_train * (65535 if kind.endswith("png") else 1), expected, atol=1e-2
+    )
+    run = fl.train(
+        fl.Federation(data, fl.partition.IID(), 2), recipe=fl.Recipe(rounds=1, augment=True)
+    )
+    np.testing.assert_allclose(
+        run.predict_proba(path), run.predict_proba(data.x_test[-1:]), atol=1e-6
+    )
+
+
+def test_a_stack_of_images_is_not_cut_to_its_first(tmp_path):
+    pages = [Image.fromarray(pixels) for pixels in GREY[:3]]
+    pages[0].save(write(tmp_path) / "train/ant/scan.tif", save_all=True, append_images=pages[1:])
+    with pytest.raises(fl.InputError, match="scan.tif is a stack"):
+        fl.load(tmp_path)
+
+
+def test_parquet_labels_are_matched_by_name_and_hidden_ones_are_no_class(tmp_path):
+    parquet(tmp_path / "train.parquet", label="character")
+    parquet(tmp_path / "test.parquet", label="character", labels=0 * Y - 1)
+    parquet(tmp_path / "validation.parquet", label="character", labels=2 - Y, names=NAMES[::-1])
+    with pytest.warns(UserWarning, match="24 test samples have no label"):
+        data = fl.load(tmp_path, label_column="character")
+    assert (data.digest, list(data.class_names)) == (CLEAN.digest, NAMES)
+
+
+def test_parquet_folders_and_columns_that_name_clients_and_splits(tmp_path):
+    parquet(tmp_path / "all.parquet", client=["a", "b"] * 12, split=["train"] * 20 + ["test"] * 4)
+    pq.write_to_dataset(pq.read_table(tmp_path / "all.parquet"), tmp_path / "hive", ["client"])
+    for source in ("all.parquet", "hive"):
+        data = fl.load(tmp_path / source)
+        assert (sorted(data.clients), len(data.y_test)) == (["a"] * 10 + ["b"] * 10, 4)
+
+
+def test_several_data_sets_in_one_folder_are_not_merged(tmp_path):
+    for name in ("animals", "plants"):
+        parquet(tmp_path / name / "train-00000-of-00001.parquet")
+    with pytest.raises(fl.InputError, match="animals, plants.*layout='clients'"):
+        fl.load(tmp_path)
+    assert set(fl.load(tmp_path, layout="clients").clients) == {"animals", "plants"}
+
+
+def test_images_named_by_a_parquet_file_are_read_again_when_they_change(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedlib.data.cache.CACHE_FROM_BYTES", 0)
+    pq.write_table(
+        pa.table({"image": [f"{i}.png" for i in range(24)], "label": Y}), tmp_path / "d.parquet"
+    )
+    for level in (0, 128):
+        for row in range(24):
+            Image.new("RGB", (4, 4), (level, row, 9)).save(tmp_path / f"{row}.png")
+        assert fl.load(tmp_path / "d.parquet").x_train[..., 0].max() == level
+
+
+def test_npz_samples_pair_with_their_own_labels_and_text_keeps_its_name(tmp_path):
+    x, y = np.arange(8.0)[:, None], ["normal"] * 4 + ["cancer"] * 4
+    np.savez(
+        tmp_path / "d.npz",
+        x_train=x,
+        y_train=y,
+        x_val=x + 1,
+        y_val=y,
+        x_test=x + 50,
+        class_names=y[3:5],
+    )
+    data = fl.load(tmp_path / "d.npz")
+    assert data.x_test.max() == 8
+    assert [data.class_names[label] for label in data.y_train] == y
+
+
+def test_torch_data_sets_are_matched_by_class_name_through_wrappers(tmp_path):
+    train = ImageFolder(tree(tmp_path / "a", "ant", "bee", "cat"))
+    test = ImageFolder(tree(tmp_path / "b", "bee", "cat"))
+    data = fl.load(
+        torch.utils.data.ConcatDataset([test, train]), torch.utils.data.Subset(test, [0, 9])
+    )
+    assert [data.class_names[label] for label in data.y_test] == ["bee", "cat"]
+    assert [data.class_names[label] for label in data.y_train[[0, 10]]] == ["bee", "ant"]

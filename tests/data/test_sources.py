@@ -1,3 +1,4 @@
+import hashlib
 import io
 import types
 
@@ -10,8 +11,8 @@ import torchvision
 from PIL import Image
 
 import fedlib as fl
-from fedlib.data import readers, sources
-from fedlib.files import cache_folder, data_folder
+from fedlib.data import builtin, cache, readers
+from fedlib.store.files import cache_folder, data_folder
 
 X = np.random.default_rng(0).integers(256, size=(200, 32, 32, 3), dtype=np.uint8)
 Y = np.arange(200) % 20
@@ -43,7 +44,7 @@ def test_a_federation_reads_nothing_until_it_is_needed():
 
 def test_files_are_decoded_once_until_they_change(tmp_path, monkeypatch):
     reads, read, path = [], readers.read, tmp_path / "mine.npz"
-    monkeypatch.setattr(sources, "CACHE_FROM_BYTES", 0)
+    monkeypatch.setattr(cache, "CACHE_FROM_BYTES", 0)
     monkeypatch.setattr(readers, "read", lambda *a: reads.append(a) or read(*a))
 
     def load():
@@ -97,3 +98,35 @@ def test_a_failed_download_says_where_to_put_the_files(monkeypatch):
     with pytest.raises(fl.InputError, match="train.parquet") as error:
         fl.load("cifar10")
     assert str(data_folder() / "cifar10") in str(error.value)
+
+
+def test_a_small_subset_has_a_small_test_set_unless_all_is_asked_for():
+    y = np.arange(3000) % 2
+    data = fl.Dataset(np.arange(3000.0)[:, None], y, np.arange(3000.0)[:, None], y)
+    sizes = [len(fl.load(data, size=100, test_size=size).y_test) for size in (None, 50, "all")]
+    assert sizes == [1000, 50, 3000]
+    subsets = [fl.Subset("cifar10", size=500, test_size=size) for size in (None, 1000, "all")]
+    keys = [fl.Federation(subset, fl.partition.IID()).specification() for subset in subsets]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_the_hospitals_are_downloaded_aloud_and_checked_by_digest(monkeypatch):
+    rng = np.random.default_rng(0)
+    made_up = "".join(
+        ",".join(map(str, [*rng.integers(1, 4, 12), "?", row % 2])) + "\n" for row in range(20)
+    )
+    monkeypatch.setattr(builtin, "urlopen", lambda *_, **__: io.BytesIO(made_up.encode()))
+    with pytest.warns(UserWarning, match="40 kB"), pytest.raises(fl.InputError, match="digest"):
+        fl.load("heart")
+    assert not list(data_folder().rglob("*.data"))
+    digest = hashlib.md5(made_up.encode()).hexdigest()
+    monkeypatch.setattr(
+        builtin, "HOSPITALS", {k: (f, digest) for k, (f, _) in builtin.HOSPITALS.items()}
+    )
+    with pytest.warns(UserWarning, match="downloading"):
+        counts = fl.Federation("heart").label_counts
+    assert (set(counts.index), list(counts.columns)) == (
+        set(builtin.HOSPITALS),
+        ["healthy", "disease"],
+    )
+    assert fl.load("heart", seed=1).digest != fl.load("heart").digest

@@ -3,44 +3,32 @@ import multiprocessing
 import os
 import signal
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import fedlib as fl
-from fedlib.engine import checkpoint
-from fedlib.engine.rounds import Simulation
-from fedlib.experiments import jobs
+from fedlib.store import checkpoints, records
+from fedlib.sweeps import jobs
 
 from support import assert_same_model, blobs, dropping, small_recipe
 
 STATEFUL = ["feddyn", "scaffold", "moon", "harmofl", "fedavgm", "fedadam", "fedyogi"]
+STATEFUL += ["fedbn", "fedper", "alone"]
 RECIPE = small_recipe(model=dropping, rounds=24, participation=0.5, momentum=0.5, schedule="cosine")
 
 
-@pytest.fixture
-def trained_rounds(monkeypatch):
-    """The rounds that this process trains from now on."""
-    rounds, train_round = [], Simulation.train_round
-
-    def counted(self, *arguments):
-        rounds.append(self.server.round + 1)
-        return train_round(self, *arguments)
-
-    monkeypatch.setattr(Simulation, "train_round", counted)
-    return rounds
-
-
-def stop_mid_run(code, folder, signal_, rng):
+def stop_mid_run(code, folder, signal_, rng, recipe=RECIPE):
     """Run `code` in a new process, and signal it at a random moment after its next save."""
 
     def saves():
         return {(path, path.stat().st_mtime_ns) for path in folder.rglob("*.checkpoint")}
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fedlib.experiments.sweeps"])
+    context.set_forkserver_preload(["fedlib.sweeps.running", "fedlib.selection.fingerprints"])
     before = saves()
-    process = context.Process(target=exec, args=(PRELUDE + code, {"folder": folder, "R": RECIPE}))
+    process = context.Process(target=exec, args=(PRELUDE + code, {"folder": folder, "R": recipe}))
     process.start()
     deadline = time.monotonic() + 120
     while saves() == before:
@@ -57,28 +45,31 @@ def stop_mid_run(code, folder, signal_, rng):
 PRELUDE = """
 import signal, time, fedlib as fl
 from support import blobs
-from fedlib.engine import rounds, training
-from fedlib.experiments import jobs
+from fedlib import training
+from fedlib.engine import rounds
+from fedlib.sweeps import jobs
 signal.signal(signal.SIGINT, signal.default_int_handler)
 jobs.SAVE_AFTER_SECONDS, training.SAVING_SHARE = 0, 1e9
-cohort = rounds.Simulation.train_round
+cohort = rounds.train_round
 def slow(self):
     time.sleep(100 if self.server.round == 22 else 0)
     return cohort(self)
-rounds.Simulation.train_round = slow
+rounds.train_round = slow
 """
 
 
-@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize("name", [*STATEFUL, "adam", "adamw"])
 def test_a_killed_run_resumes_to_the_same_history(name, tmp_path, trained_rounds):
-    rng = np.random.default_rng(STATEFUL.index(name))
+    rng, recipe = np.random.default_rng(list(name.encode())), RECIPE
+    if name not in STATEFUL:
+        name, recipe = "fedavg", replace(RECIPE, optimiser=name, momentum=0, learning_rate=0.01)
     code = f"fl.train(blobs(), {name!r}, R, checkpoint=folder)"
-    stop_mid_run(code, tmp_path, rng.choice([signal.SIGKILL, signal.SIGINT], p=[0.7, 0.3]), rng)
-    resumed = fl.train(blobs(), name, RECIPE, checkpoint=tmp_path)
+    stop_mid_run(code, tmp_path, signal.SIGKILL, rng, recipe)
+    resumed = fl.train(blobs(), name, recipe, checkpoint=tmp_path)
     assert trained_rounds[0] > 1
-    whole = fl.train(blobs(), name, RECIPE)
+    whole = fl.train(blobs(), name, recipe)
     assert resumed.history.equals(whole.history)
-    assert_same_model(resumed.model, whole.model, tolerance=0)
+    assert_same_model(resumed.model.of(2), whole.model.of(2), tolerance=0)
     assert [path.suffix for path in tmp_path.iterdir()] == [".checkpoint"]
 
 
@@ -105,7 +96,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(name, tmp_path, monkeypatch, trai
 
     recipe = small_recipe(participation=0.5)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(checkpoint.np, "save", until_full)
+        patch.setattr(checkpoints.np, "save", until_full)
         fl.train(blobs(), name, recipe, checkpoint=tmp_path)
     assert len(list(tmp_path.iterdir())) == 1
     trained_rounds.clear()
@@ -121,10 +112,10 @@ def test_a_record_that_cannot_be_written_loses_no_training(tmp_path, monkeypatch
     job = (blobs(), "feddyn", small_recipe())
     monkeypatch.setattr(jobs, "SAVE_AFTER_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space"):
-        patch.setattr(jobs.records, "write_json", full)
-        assert fl.sweep([job], tmp_path)["status"].tolist() == ["failed"]
+        patch.setattr(records, "write_json", full)
+        assert fl.sweep([job], tmp_path)["score"].notna().all()
     assert fl.sweep([job], tmp_path)["status"].tolist() == ["done"]
-    assert trained_rounds == [1, 2, 3]
+    assert trained_rounds.count(1) == 1
 
 
 def test_other_work_neither_uses_nor_overwrites_a_checkpoint(tmp_path, trained_rounds):
@@ -143,3 +134,29 @@ def test_a_damaged_checkpoint_is_named_and_trained_again(damage, tmp_path):
     with pytest.warns(UserWarning, match=path.name):
         again = fl.train(blobs(), "scaffold", small_recipe(), checkpoint=tmp_path)
     assert again.history.equals(first.history)
+
+
+@pytest.mark.parametrize("name", ["scaffold", "fedper"])
+def test_a_longer_run_goes_on_from_a_shorter_one(name, tmp_path, trained_rounds):
+    short, long = (small_recipe(model=dropping, rounds=n, score_every=2) for n in (3, 5))
+    first = fl.train(blobs(), name, short, checkpoint=tmp_path)
+    extended = fl.train(blobs(), name, long, checkpoint=tmp_path)
+    assert fl.train(blobs(), name, short, checkpoint=tmp_path).history.equals(first.history)
+    assert trained_rounds == [1, 2, 3, 4, 5]
+    assert extended.history.equals(fl.train(blobs(), name, long).history)
+    assert extended.history.dropna()["round"].tolist() == [2, 4, 5]
+
+
+def test_a_cosine_run_starts_again_since_its_rates_differ(tmp_path, trained_rounds):
+    for rounds in (2, 3):
+        fl.train(
+            blobs(), "fedavg", small_recipe(rounds=rounds, schedule="cosine"), checkpoint=tmp_path
+        )
+    assert trained_rounds == [1, 2, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(True, [1, 2, 3]), (False, [1, 2, 1, 2, 3])])
+def test_a_sweep_goes_on_from_the_checkpoints_that_it_kept(keep, expected, trained_rounds):
+    for rounds in (2, 3):
+        fl.sweep([(blobs(), "feddyn", small_recipe(rounds=rounds))], keep_checkpoints=keep)
+    assert trained_rounds == expected

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 import fedlib as fl
 from fedlib.engine.feed import Feed
 
-from support import blobs, small_recipe
+from support import batches_of, blobs, small_recipe
 
 
 def random_images(partition, clients, count=40):
@@ -18,18 +18,18 @@ def random_images(partition, clients, count=40):
 def test_each_epoch_reads_each_sample_once_in_a_new_order():
     federation = blobs()
     feed = Feed(federation, small_recipe(), torch.device("cpu"))
-    batches = feed.batches(0, 1, 0)
+    batches = batches_of(feed, 0, 1, 0)
     assert [len(batch) for batch in batches] == [8, 8, 7] * 2
     first, second = torch.cat(batches)[:, 0].view(2, -1).tolist()
     assert sorted(first) == sorted(second) == federation.indices[0].tolist()
     assert first != second
-    assert not batches[0].equal(feed.batches(0, 2, 0)[0])
+    assert not batches[0].equal(batches_of(feed, 0, 2, 0)[0])
 
 
 def test_augmentation_is_a_reflected_crop_and_a_flip(device):
     federation = random_images(fl.partition.IID(), 1)
     feed = Feed(federation, fl.Recipe(augment=True), torch.device(device))
-    batch, seen = feed.batches(0, 1, 0)[0], set()
+    batch, seen = batches_of(feed, 0, 1, 0)[0], set()
     for row, image in zip(batch[:, 0].tolist(), feed.read(batch)[0].cpu(), strict=True):
         source = torch.tensor(federation.dataset.x_train[row]).permute(2, 0, 1) / 255
         padded = F.pad(source, (3, 3, 2, 2), "reflect")
@@ -70,6 +70,6 @@ def test_noise_has_each_clients_level_and_is_fresh_on_every_read():
 
 def test_images_are_standardised_by_channel():
     feed = Feed(random_images(fl.partition.IID(), 1), fl.Recipe(), torch.device("cpu"))
-    x = feed.standardise(feed.read(feed.batches(0, 1, 0)[0])[0])
+    x = feed.standardise(feed.read(batches_of(feed, 0, 1, 0)[0])[0])
     torch.testing.assert_close(x.mean((0, 2, 3)), torch.zeros(3), atol=1e-4, rtol=0)
     torch.testing.assert_close(x.std((0, 2, 3)), torch.ones(3), atol=1e-3, rtol=0)

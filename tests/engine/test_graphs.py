@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedlib as fl
-from fedlib.engine import rounds
+from fedlib.engine import simulation, step
 from fedlib.engine.graphs import Graphs
 
 from support import assert_same_model, blobs, normed, small_recipe
@@ -43,7 +43,7 @@ class Recording(TorchDispatchMode):
 @pytest.fixture
 def with_graphs(monkeypatch):
     def train(*arguments):
-        recordings, probe = [], rounds.probe
+        recordings, probe = [], simulation.probe
 
         def capture(self, step):
             with Recording() as recording:  # this runs the step, in place of the first replay
@@ -53,10 +53,11 @@ def with_graphs(monkeypatch):
 
         def capturing(*arguments):
             plan, needs = probe(*arguments)
-            return dataclasses.replace(plan, captured=True), needs
+            return dataclasses.replace(plan, captured=True, stack=1), needs
 
         monkeypatch.setattr(Graphs, "capture", capture)
-        monkeypatch.setattr(rounds, "probe", capturing)
+        monkeypatch.setattr(step, "Tapes", lambda _: Graphs(None))
+        monkeypatch.setattr(simulation, "probe", capturing)
         return fl.train(*arguments, device="cpu", lanes=1), sum(r.replays for r in recordings)
 
     return train
@@ -90,3 +91,12 @@ def test_a_model_that_cannot_be_captured_runs_uncaptured(with_graphs):
     run, replays = with_graphs(blobs(), "fedavg", small_recipe(model=peeking))
     assert replays == 0
     assert_same_model(run.model, expected.model, tolerance=0)
+
+
+def test_a_round_on_a_gpu_replays_a_real_capture(monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    replayed, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replayed.append(g) or replay(g))
+    fl.train(blobs(sizes=(80, 80)), "fedprox", small_recipe(), device="cuda")
+    assert len(replayed) > 100  # of 120 steps

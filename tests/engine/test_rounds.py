@@ -1,8 +1,8 @@
 import copy
 import dataclasses
+import gc
 import random
 import threading
-import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,11 @@ from torch.nn import functional as F
 
 import fedlib as fl
 from fedlib.engine import hardware
-from fedlib.engine.probe import initial_model
-from fedlib.engine.rounds import Resources, Simulation
+from fedlib.engine.networks import initial_model
+from fedlib.engine.rounds import train_round
+from fedlib.engine.simulation import Resources, Simulation
 
-from support import assert_same_model, blobs, dropping, normed, plain_loop, small_recipe
+from support import assert_same_model, blobs, dropping, normed, plain_loop, small_recipe, smooth
 
 DIGITS = fl.Federation("digits", fl.partition.Dirichlet(0.5))
 
@@ -28,6 +29,9 @@ DIGITS = fl.Federation("digits", fl.partition.Dirichlet(0.5))
         {"momentum": 0.9, "clip_norm": 0.5},
         {"participation": 0.5, "schedule": "cosine", "rounds": 5},
         {"clip_norm": None, "weight_decay": 0, "batch_size": 64},
+        {"local_steps": 7},
+        {"optimiser": "adam", "model": smooth, "local_steps": 9},
+        {"optimiser": "adamw", "model": smooth, "weight_decay": 0.5, "schedule": "cosine"},
     ],
     ids=str,
 )
@@ -131,10 +135,10 @@ class Viewing(nn.Module):
 def test_a_hand_written_model_trains(device):
     recipe, federation = small_recipe(model=Viewing, rounds=10, precision="auto"), blobs()
     run = fl.train(federation, "fedavg", recipe, device=device)
-    assert isinstance(run.model, Viewing)
+    assert isinstance(network := run.model[-1], Viewing)
     assert run.history["accuracy"].iloc[-1] > 0.9
-    assert run.model.level == pytest.approx(1, abs=0.3)
-    assert run.model.frozen.weight.equal(initial_model(recipe, federation.dataset, 0).frozen.weight)
+    assert network.level == pytest.approx(1, abs=0.3)
+    assert network.frozen.weight.equal(initial_model(recipe, federation.dataset, 0).frozen.weight)
 
 
 def test_a_module_is_the_starting_point_and_is_not_changed():
@@ -142,7 +146,7 @@ def test_a_module_is_the_starting_point_and_is_not_changed():
     before = copy.deepcopy(model)
     run = fl.train(blobs(), "fedavg", small_recipe(model=model, learning_rate=1e-9))
     assert_same_model(model, before, tolerance=0)
-    torch.testing.assert_close(run.model[0].weight, before[0].weight)
+    torch.testing.assert_close(run.model[-1][0].weight, before[0].weight)
 
 
 def test_batch_norm_never_meets_a_batch_of_one(device):
@@ -201,27 +205,53 @@ def crowd(clients):
     return fl.Federation(fl.Dataset(x, y, x[:8], y[:8]), fl.partition.IID(), clients)
 
 
+def live_tensor_bytes():
+    gc.collect()
+    tensors = (o for o in gc.get_objects() if type(o) is torch.Tensor)
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+    )
+
+
 @pytest.mark.parametrize(("algorithm", "stateful"), [(fl.FedAvg(), False), (fl.Scaffold(), True)])
 def test_only_clients_that_have_trained_hold_state(algorithm, stateful):
     recipe = fl.Recipe("mlp:8", rounds=2, local_epochs=1, participation=0.01)
-    federation = crowd(10_000)
-    assert len(federation.indices) == 10_000
-    with Simulation(federation, algorithm, recipe, 0, Resources("cpu")) as simulation:
-        tracemalloc.start()
-        simulation.train_round()
-        simulation.train_round()
-        kept = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
+    with Simulation(crowd(10_000), algorithm, recipe, 0, Resources("cpu")) as simulation:
+        train_round(simulation)
+        train_round(simulation)
     trained = {*simulation.cohort(1), *simulation.cohort(2)}
-    assert set(simulation.states) == (trained if stateful else set())
-    assert kept < 300_000
+    assert set(simulation.state.clients) == (trained if stateful else set())
+
+
+def test_a_round_holds_few_uploads_at_a_time():
+    recipe, seen = fl.Recipe("mlp:700", rounds=1, local_epochs=1), []  # 2 MB each
+    with Simulation(crowd(400), fl.FedAvg(), recipe, 0, Resources("cpu", 1)) as simulation:
+        simulation.backend.backlog, before = 4, live_tensor_bytes()
+        train_round(simulation, observe=lambda c, _: c % 133 or seen.append(live_tensor_bytes()))
+        assert len(seen) == 4
+        assert max(seen) - before < 20 * simulation.server.weights.nbytes
+
+
+@pytest.mark.parametrize(("spread", "expected"), [(True, {0: 3, 1: 1}), (False, {0: 1, 1: 1})])
+def test_a_client_with_most_of_the_work_gets_spare_cores(spread, expected, monkeypatch):
+    cores = {}
+
+    class Watch(fl.FedAvg):
+        def finish(self, client, trained, server):
+            cores[client.index] = torch.get_num_threads()
+
+    monkeypatch.setattr(hardware, "most_lanes", lambda _: 4)
+    using = Resources("cpu", spread=spread)
+    with Simulation(blobs((80, 20)), Watch(), fl.Recipe("mlp:1000"), 0, using) as simulation:
+        train_round(simulation)
+    assert cores == expected
 
 
 def test_lanes_fit_the_free_memory_and_state_that_cannot_is_refused(monkeypatch):
     recipe = fl.Recipe("mlp:500", rounds=1, local_epochs=1)  # 1 MB
     monkeypatch.setattr(hardware, "free_memory", lambda _: 30 * 2**20)
     with Simulation(crowd(100), fl.FedAvg(), recipe, 0, Resources("cpu", 8)) as simulation:
-        assert 1 <= simulation.pool.size <= 3
+        assert 1 <= len(simulation.backend.lanes) <= 3
     with pytest.raises(fl.InputError, match=r"feddyn's state for 100 clients needs 0\.09 GiB"):
         fl.train(crowd(100), "feddyn", recipe)
     assert fl.train(crowd(100), "feddyn", dataclasses.replace(recipe, participation=0.05)).score
@@ -238,7 +268,11 @@ def test_lanes_fit_the_free_memory_and_state_that_cannot_is_refused(monkeypatch)
         (lambda: fl.train(blobs(), "fedavg", small_recipe(augment=True)), "augment"),
         (lambda: fl.train(blobs(), "fedavg", small_recipe(model=normed(7))), "2×3 logits"),
         (lambda: fl.train(DIGITS, "fedavg", small_recipe()), r"samples of \(1, 8, 8\)"),
-        (lambda: fl.train(blobs(shape=(5,))), "mlp"),
+        (lambda: fl.train(blobs(shape=(5,)), "fedavg", fl.Recipe("cnn")), "mlp"),
+        (lambda: fl.train(blobs(), "fedavg", fl.Recipe("mlp:width=200000")), "GiB.*width"),
+        (lambda: fl.train(blobs(), "scaffold", fl.Recipe(optimiser="adam")), "scaffold.*SGD"),
+        (lambda: fl.train(blobs(), "fednova", fl.Recipe(optimiser="adamw")), "fednova.*adamw"),
+        (lambda: fl.Recipe(optimiser="adam", momentum=0.9), "momentum"),
         (lambda: fl.train(blobs(), device="cuda:99"), "device"),
     ],
 )

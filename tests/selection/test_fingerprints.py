@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 import fedlib as fl
-from fedlib.engine.rounds import Simulation
+from fedlib.engine.simulation import Simulation
 from fedlib.selection.fingerprints import subsets
 
 from support import blobs, normed, plain_loop, small_recipe

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import fedlib as fl
-from fedlib.selection import validation
-from fedlib.selection.catalogue import Entry, settings
+from fedlib.selection.catalogue import Entry
 from fedlib.selection.selectors import PaperSelector, Selector
+
+import judging as validation
 
 
 def made_up(key, skewed, momentum):
@@ -22,7 +23,9 @@ def made_up(key, skewed, momentum):
     if skewed:
         scores |= {"feddyn": None, "fedrs": 0.68} if momentum else {"feddyn": 0.7}
     curves = {name: score and [score + rng.normal(0, 0.001)] * 12 for name, score in scores.items()}
-    return Entry(str(key), "made up", "", settings(fl.Recipe(momentum=momentum)), found, curves, "")
+    return Entry(
+        str(key), "made up", "", fl.Recipe(momentum=momentum).settings(), found, curves, ""
+    )
 
 
 KINDS = [(skewed, momentum) for skewed in (0, 1) for momentum in (0.0, 0.9)]

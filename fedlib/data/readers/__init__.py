@@ -1,0 +1,26 @@
+"""A reader for each format. Which one reads a path is settled by file names alone."""
+
+from pathlib import Path
+
+from fedlib.data.dataset import Dataset
+from fedlib.data.readers import arrays, folders, parquet, tables
+from fedlib.data.readers.names import Reading, files_under
+from fedlib.data.readers.sheets import SUFFIXES
+from fedlib.errors import InputError
+
+
+def read(path: Path, reading: Reading) -> Dataset:
+    files = files_under(path)
+
+    def ending(*suffixes: str) -> list[Path]:
+        return [file for file in files if file.suffix.lower() in suffixes]
+
+    if found := ending(".parquet"):
+        return (parquet if parquet.holds_images(found[0]) else tables).read(path, found, reading)
+    if found := [file for file in ending(*folders.SUFFIXES) if path not in (file, file.parent)]:
+        return folders.read(path, found, reading)
+    if len(found := ending(".npz")) == 1:
+        return arrays.read_npz(found[0], reading)
+    if found := ending(*SUFFIXES, *([".txt", ".data"] if path.is_file() else [])):
+        return tables.read(path, found, reading)
+    raise InputError(f"{path} holds no tables, class folders of images, or single NPZ file")

@@ -1,0 +1,128 @@
+"""What the names of files, folders and columns say."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedlib.data.cells import column_key
+from fedlib.data.dataset import Dataset
+from fedlib.errors import InputError, check_choice
+
+SPLITS = dict.fromkeys(("train", "training"), "train")
+SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval"), "validation")
+SPLITS |= dict.fromkeys(("test", "testing", "holdout", "heldout"), "test")
+SPLITS |= dict.fromkeys(("pred", "predict", "unlabeled", "unlabelled", "unsupervised"), "unused")
+FILLERS = {"set", "data", "dataset", "split", "images", "imgs", "img", "seg", "of", "part"}
+CLIENT_NAMES = ("client", "client_id", "clients", "client_ids")
+LABEL_NAMES = ("label", "fine_label", "labels", "target", "class")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options of `load` that say how files are read."""
+
+    image_size: int | None = None
+    label_column: str | None = None
+    client_column: str | None = None
+    ignore: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    layout: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.layout is not None:
+            check_choice("layout", self.layout, ("classes", "clients"))
+        for option in ("ignore", "categories"):
+            names = getattr(self, option)
+            object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return (self.label_column,) if self.label_column else LABEL_NAMES
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries without operating-system litter, in the same order on every machine."""
+    litter = (".", "__MACOSX", "@eaDir", "~$")
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith(litter))
+    return sorted(entries, key=lambda e: (unicodedata.normalize("NFC", e.name).casefold(), e.name))
+
+
+def files_under(path: Path) -> list[Path]:
+    return [f for entry in visible(path) for f in files_under(entry)] if path.is_dir() else [path]
+
+
+def split_in(name: str) -> tuple[str | None, str]:
+    """The split that a name mentions, and its other words: ("test", "north") for North_TestSet2."""
+    name = re.sub(r"(?i)(hold|held)[-_ ]out", r"\1out", name)
+    name = re.sub(r"(?i)(?<![a-z])(train|training|test|val|validation)(set|data)", r"\1 \2", name)
+    words = [word.lower() for word in re.findall(r"[^\W\d_][^\W\d_A-Z]+|[^\W\d_a-z]+|[a-z]", name)]
+    split = next((SPLITS[word] for word in words if word in SPLITS), None)
+    return split, " ".join(word for word in words if word not in SPLITS and word not in FILLERS)
+
+
+def splits_among(names: Iterable[str]) -> dict[str, str]:
+    """Those that name a split: by itself, or with words that another split's name has too."""
+    found = {name: split_in(name) for name in names}
+    stems = [rest for _, rest in set(found.values())]
+    return {n: s for n, (s, rest) in found.items() if s and (not rest or stems.count(rest) > 1)}
+
+
+def locate(root: Path, files: Sequence[Path]) -> dict[Path, tuple[str | None, str]]:
+    """Each file's split, if any, and the rest of its path: what it may be a client or a part of."""
+    if files == [root]:
+        return {root: (None, "")}
+    paths = {file: file.relative_to(root).with_suffix("").parts for file in files}
+    named = splits_among({part for parts in paths.values() for part in parts})
+    words = "|".join(sorted(SPLITS, key=len, reverse=True))
+    shard = (
+        r"(?i)[-_ ]*\d+-of-\d+.*|^(part|shard|data|chunk)[-_.]?\d.*|^\d{4,}$|^[0-9a-f]{32}.*|.*="
+    )
+
+    def rest(part: str) -> str:
+        part = re.sub(shard, "", part)
+        if part in named or split_in(part)[0] and not split_in(part)[1]:
+            bare = not split_in(part)[1]
+            return (
+                "" if bare else re.sub(rf"(?i)[-_ .]*({words})([-_ ]?set)?", "", part).strip("-_ .")
+            )
+        return "" if part == "data" else part
+
+    return {
+        file: (
+            next((named[part] for part in parts if part in named), None),
+            "/".join(filter(None, map(rest, parts))),
+        )
+        for file, parts in paths.items()
+    }
+
+
+def find(source: Any, present: Iterable[Any], wanted: Sequence[str], option: str = "") -> Any:
+    """The first of the wanted names that is present. With an `option` to name, one must be."""
+    by_key = {column_key(name): name for name in present}
+    found = next((by_key[key] for key in map(column_key, wanted) if key in by_key), None)
+    if found is None and option:
+        listed = ", ".join(map(str, list(by_key.values())[:40]))
+        raise InputError(f"{source} has no {wanted[0]!r} for {option}; it has {listed}")
+    return found
+
+
+def find_labels(source: Any, present: Iterable[Any], reading: Reading) -> Any:
+    return find(source, present, reading.label_names, "label_column")
+
+
+def find_clients(source: Any, present: Iterable[Any], reading: Reading, needed: bool) -> Any:
+    if reading.client_column is None:
+        return find(source, present, CLIENT_NAMES)
+    return find(source, present, [reading.client_column], "client_column" * needed)
+
+
+def assemble(source: Any, parts: dict[str, Any], class_names: Any = None) -> Dataset:
+    """The data set of these splits, each (x, y, clients)."""
+    if "train" not in parts:
+        raise InputError(f"{source} has a test split but nothing to train on")
+    (x, y, clients), (x_test, y_test, owners) = parts["train"], parts.get("test", [None] * 3)
+    others = {"test_clients": owners, "validation": parts.get("validation"), "copy": False}
+    return Dataset(x, y, x_test, y_test, class_names=class_names, clients=clients, **others)

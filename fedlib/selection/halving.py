@@ -1,0 +1,186 @@
+"""Successive halving: train many settings a little, and go on with those that lead."""
+
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedlib import algorithms, metrics
+from fedlib.algorithms import FedAvg
+from fedlib.data.federation import Federation
+from fedlib.errors import Diverged, InputError
+from fedlib.recipe import Recipe
+from fedlib.store.files import cache_folder
+from fedlib.sweeps.jobs import Job
+from fedlib.sweeps.running import sweep
+
+RATES = (1, 3, 0.3, 0.1)  # times the recipe's, the likeliest first
+RUNGS = (1 / 9, 1 / 3, 1)  # shares of a full run
+
+
+class Trial(NamedTuple):
+    algorithm: FedAvg
+    learning_rate: float
+
+    def __hash__(self) -> int:  # an algorithm of the user's may hold lists
+        return hash((type(self.algorithm), self.learning_rate))
+
+    def __eq__(self, other: Any) -> bool:
+        ours, theirs = ((type(t[0]), repr(vars(t[0])), t[1]) for t in (self, other))
+        return ours == theirs
+
+    def variants(self) -> list["Trial"]:
+        """With each other value that the algorithm says is worth trying."""
+        found = []
+        for name, values in self.algorithm.worth_trying.items():
+            if name not in {field.name for field in dataclasses.fields(self.algorithm)}:
+                raise InputError(f"{self.algorithm.name} has no field {name!r}; is it a dataclass?")
+            found += [
+                self._replace(algorithm=dataclasses.replace(self.algorithm, **{name: v}))
+                for v in values
+            ]
+        return [trial for trial in found if not trial == self]  # noqa: SIM201
+
+
+def name_each(candidates: Iterable[FedAvg | str], recipe: Recipe) -> dict[str, FedAvg]:
+    listed = [candidates] if isinstance(candidates, str | FedAvg) else candidates
+    named: dict[str, FedAvg] = {}
+    for algorithm in map(algorithms.resolve, listed):
+        algorithm.check(recipe)
+        if vars(named.setdefault(algorithms.label(algorithm), algorithm)) != vars(algorithm):
+            raise InputError(f"two candidates are both called {algorithms.label(algorithm)}")
+    if not named:
+        raise InputError("there are no candidates")
+    return named
+
+
+def at_each_rate(candidates: Iterable[FedAvg], recipe: Recipe) -> list[Trial]:
+    rates = [float(f"{recipe.learning_rate * factor:.6g}") for factor in RATES]
+    return [Trial(algorithm, rate) for rate, algorithm in itertools.product(rates, candidates)]
+
+
+class Trials:
+    """Runs on validation data, each recorded, and each going on from where it was last stopped."""
+
+    def __init__(
+        self,
+        federation: Federation,
+        recipe: Recipe,
+        seed: int,
+        results: str | os.PathLike | None = None,
+        **options: Any,
+    ) -> None:
+        self.federation = dataclasses.replace(federation, validation=True)
+        self.recipe, self.seed = dataclasses.replace(recipe, score_every=1), seed
+        self.options: Any = options | {"results": results or cache_folder() / "results"}
+        self.curves: dict[Trial, list[float]] = {}
+        self.diverged: dict[Trial, str] = {}
+
+    def __call__(self, trials: Sequence[Trial], rounds: int) -> list[list[float] | None]:
+        """Each one's scores up to that round, or None if it diverged."""
+        recipes = (dataclasses.replace(self.recipe, learning_rate=t.learning_rate) for t in trials)
+        jobs = [
+            Job(self.federation, t.algorithm, r, self.seed, stop=rounds)
+            for t, r in zip(trials, recipes, strict=True)
+        ]
+        runs = sweep(jobs, **self.options)
+        metric = self.federation.suit(self.recipe).metric
+        for trial, run in zip(trials, runs.itertuples(), strict=True):
+            if run.status not in ("done", "diverged"):
+                raise InputError(run.error)
+            self.curves[trial] = run.record["history"].get(metric, [])
+            if run.status == "diverged":
+                self.diverged[trial] = run.error
+        if len(self.diverged) == len(self.curves):
+            raise Diverged(next(iter(self.diverged.values())))
+        return [None if trial in self.diverged else self.curves[trial] for trial in trials]
+
+    def margin(self, first: float, second: float) -> float:
+        counts = np.bincount(self.federation.dataset.y_test)
+        return metrics.margin(first, second, counts, self.federation.suit(self.recipe).metric)
+
+    def table(self) -> pd.DataFrame:
+        """The longest and then the best first. A run that diverged has no score."""
+        rows = [
+            (
+                algorithms.label(t.algorithm),
+                t.learning_rate,
+                len(curve),
+                math.nan if t in self.diverged else metrics.score(curve),
+            )
+            for t, curve in self.curves.items()
+        ]
+        table = pd.DataFrame(rows, columns=["algorithm", "learning_rate", "rounds", "score"])
+        return table.sort_values(["rounds", "score"], ascending=False, kind="stable")
+
+
+def halve(
+    train: Callable[[Sequence[Trial], int], list[list[float] | None]],
+    trials: Sequence[Trial],
+    rounds: int,
+    budget: float,
+    expected: Callable[[Trial, float], float] = lambda *_: 0.0,
+    baseline: Callable[[Trial], bool] = lambda _: False,
+    vary: bool = False,
+) -> dict[Trial, float]:
+    """The scores of the trials that went all the way, within `budget` full runs.
+
+    `trials` come in order of promise. `expected` is what one should yet gain after a share of the
+    rounds. The best `baseline` trial always goes on. With `vary`, the leaders' variants join in.
+    """
+    first, second, last = (max(1, round(share * rounds)) for share in RUNGS)
+    left, given = math.floor(budget * rounds + 1e-9), dict[Trial, int]()
+
+    def rung(listed: Sequence[Trial], until: int, spend: float) -> dict[Trial, list[float] | None]:
+        """Train as many of these, in order, as so many rounds pay for."""
+        nonlocal left
+        chosen = []
+        for trial in listed:
+            if (cost := until - given.get(trial, 0)) <= min(spend, left):
+                chosen.append(trial)
+                given[trial], spend, left = until, spend - cost, left - cost
+        return dict(zip(chosen, train(chosen, until), strict=True))
+
+    def ranked(curves: dict[Trial, list[float] | None]) -> list[Trial]:
+        promise = {
+            t: _projected(c, rounds) + expected(t, len(c) / rounds) for t, c in curves.items() if c
+        }
+        order = sorted(promise, key=promise.__getitem__, reverse=True)
+        return list(dict.fromkeys([*filter(baseline, order)][:1] + order))
+
+    everything = [*trials, *(variant for trial in trials for variant in trial.variants() if vary)]
+    if budget >= len(everything):
+        leaders = list(dict.fromkeys(everything))
+    else:
+        for_last = max(1, int(budget / 2 + 0.25)) * (last - second)
+        opening = rung(trials, first, (left - for_last) / 2) if left >= last + 2 * first else {}
+        leaders = ranked(opening) if opening else list(trials)
+        if opening and left - for_last >= second:
+            best = [t for t in leaders if t.variants() and vary][:2]
+            newcomers = list(dict.fromkeys(v for t in best for v in t.variants()))[
+                : int(budget / 2)
+            ]
+            places = max(1, (left - for_last - len(newcomers) * second) // max(1, second - first))
+            middle = ranked(
+                rung([*leaders[:places], *newcomers, *leaders[places:]], second, left - for_last)
+            )
+            leaders = list(dict.fromkeys(middle + leaders))
+    return {
+        trial: metrics.score(curve) if curve else 0.0
+        for trial, curve in rung(leaders, last, left).items()
+    }
+
+
+def _projected(curve: list[float], rounds: int) -> float:
+    """The latest level, with a share of its recent rise: a low rate starts slowly and goes far."""
+    span = max(1, len(curve) // 4)
+    level = float(np.mean(curve[-span:]))
+    return level + RISE * (level - float(np.mean(curve[-2 * span : -span] or [level])))
+
+
+RISE = 0.5

@@ -1,0 +1,161 @@
+"""The units of work of a sweep."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fedlib import algorithms, keys, metrics, training
+from fedlib.algorithms import FedAvg
+from fedlib.data.federation import Federation
+from fedlib.engine import hardware, scoring
+from fedlib.engine.simulation import Resources, Simulation
+from fedlib.errors import Diverged, check_count
+from fedlib.recipe import Recipe
+from fedlib.store import records
+from fedlib.store.identity import describe
+
+SAVE_AFTER_SECONDS = 10.0
+Record = dict[str, Any]
+
+
+class AnyJob:
+    """What a sweep asks of a job."""
+
+    federation: Federation
+    algorithm: FedAvg
+    recipe: Recipe
+    seed: int
+    tags: Mapping[str, Any]
+    # A subclass's code is part of its records' key, unless it vouches for `specification` alone.
+    pinned: ClassVar[bool] = False
+
+    def specification(self) -> keys.Specification:
+        return keys.specification(self.federation, self.algorithm, self.recipe, self.seed)
+
+    def work(self, simulation: Simulation, path: Path, result: Record, progress: bool) -> None:
+        """Fill the `result`, keeping a checkpoint at the `path`."""
+        raise NotImplementedError
+
+    def columns(self, record: Record) -> dict[str, Any]:
+        """What the sweep's table shows of a finished job's record."""
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Its own fields."""
+        common = ("federation", "algorithm", "recipe", "seed", "tags")
+        return {name: value for name, value in vars(self).items() if name not in common}
+
+    def whole_specification(self) -> keys.Specification:
+        if self.pinned or type(self).__module__.startswith("fedlib."):
+            return self.specification()
+        return self.specification() | {"job": describe([type(self), self.settings()])}
+
+    def checkpoint_key(self, key: str) -> str:
+        return f"{key}-{self.federation.source.digest[:8]}"
+
+    def on(self, federation: Federation) -> Any:
+        return dataclasses.replace(self, federation=federation)  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Job(AnyJob):
+    """The arguments of `train`. `tags` become columns of the table, and are not in the record.
+
+    `by_client` records each client's own scores. `stop` ends the run after that round.
+    """
+
+    federation: Federation
+    algorithm: FedAvg = FedAvg()
+    recipe: Recipe = Recipe()
+    seed: int = 0
+    tags: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    by_client: bool = field(default=False, kw_only=True)
+    stop: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "algorithm", algorithms.resolve(self.algorithm))
+        if self.stop is not None:
+            check_count("stop", self.stop)
+
+    @property
+    def last_round(self) -> int:
+        return int(min(self.stop or math.inf, self.recipe.rounds))
+
+    def specification(self) -> keys.Specification:
+        whole = keys.specification(
+            self.federation, self.algorithm, self.recipe, self.seed, self.by_client
+        )
+        return whole | ({"stop": self.last_round} if self.last_round < self.recipe.rounds else {})
+
+    def checkpoint_key(self, key: str) -> str:
+        if type(self) is not Job:
+            return super().checkpoint_key(key)
+        return next(keys.run_keys(self.federation, self.algorithm, self.recipe, self.seed))
+
+    def work(self, simulation: Simulation, path: Path, result: Record, progress: bool) -> None:
+        with simulation:
+            state, server, last = simulation.state, simulation.server, self.last_round
+            shared = len(server.weights) + len(server.buffers)
+            result["parameters"] = len(server.weights)
+            result["shared_values"] = shared - (
+                simulation.personal.count if simulation.personal else 0
+            )
+            training.resume(simulation, path, last)
+            try:
+                keep = simulation.using.keep_checkpoint or last < self.recipe.rounds
+                training.run_rounds(simulation, last, path, SAVE_AFTER_SECONDS, progress, keep=keep)
+            finally:
+                result["history"] = _short(training.as_columns(state.history))
+            if self.by_client or simulation.personal:
+                table = scoring.by_client(simulation, *scoring.answers_of_clients(simulation))
+                result["clients"] = _short(table.reset_index().to_dict("list"))
+
+    def columns(self, record: Record) -> dict[str, Any]:
+        metric = record["specification"]["recipe"].get("metric", "accuracy")
+        curve = record.get("history", {}).get(metric, [])
+        best = max((value for value in curve if value is not None), default=math.nan)
+        return {"metric": metric, "score": metrics.score(curve), "best": best}
+
+
+def _short(columns: dict[str, list]) -> dict[str, list]:
+    def short(value: Any) -> Any:
+        if isinstance(value, float):
+            return float(f"{value:.5g}") if math.isfinite(value) else None
+        return value
+
+    return {name: list(map(short, column)) for name, column in columns.items()}
+
+
+def perform(
+    job: AnyJob, key: str, folder: Path, using: Resources, progress: bool
+) -> tuple[Record, Path | None]:
+    """Do a job, resuming from its checkpoint in `folder`. Divergence is a result, not a failure.
+
+    With the result comes the checkpoint to delete once that is safe.
+    """
+    # One core a client, so that no result depends on how many jobs or workers share a machine.
+    using = dataclasses.replace(using, spread=False)
+    simulation = Simulation(job.federation, job.algorithm, job.recipe, job.seed, using)
+    data, start = job.federation.source, time.monotonic()
+    path = folder / f"{job.checkpoint_key(key)}.checkpoint"
+    result: Record = {"status": "done"}
+    try:
+        job.work(simulation, path, result, progress)
+    except Diverged as error:
+        result |= {"status": "diverged", "error": str(error)}
+    result |= {
+        "class_names": list(data.class_names),
+        "label_counts": job.federation.label_counts.to_numpy().tolist(),
+        "data_digest": data.digest,
+        "seconds": round(time.monotonic() - start, 2),
+        "hardware": hardware.describe(simulation.device),
+        **records.provenance(),
+    }
+    if hasattr(simulation, "plan"):
+        result["precision"] = "bfloat16" if simulation.plan.mixed else "float32"
+    unfinished = isinstance(job, Job) and job.last_round < job.recipe.rounds
+    return result, None if using.keep_checkpoint or unfinished else path

@@ -1,0 +1,148 @@
+"""A trained model, with all that it needs to answer on samples as users hold them."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from fedlib.data.cells import key_of
+from fedlib.data.columns import Table, find
+from fedlib.data.preparation import Numbers, Preparation, to_pixels
+from fedlib.data.readers.folders import SUFFIXES as IMAGE_SUFFIXES
+from fedlib.data.readers.names import files_under
+from fedlib.errors import InputError, check_choice
+
+
+def logits_in(output: Any, classes: int) -> Tensor:
+    """A model's output itself, its `logits`, or the first of its parts with a column a class."""
+    if isinstance(output, Tensor):
+        return output
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    for part in [named] if named is not None else parts_of(output):
+        if part.ndim == 2 and part.shape[1] == classes:
+            return part
+    raise InputError(f"the model's {type(output).__name__} holds no logits for {classes} classes")
+
+
+def parts_of(output: Any) -> list[Tensor]:
+    if not isinstance(output, tuple | list):
+        output = (
+            output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
+        ).values()
+    return [part for part in output if isinstance(part, Tensor)]
+
+
+class Model(nn.Sequential):
+    """What was done to the inputs in training, and then the network, which is `model[-1]`.
+
+    Called, it reads a batch as tensors: N×C×H×W pixels from 0 to 1, or numbers in their own units.
+    `predict` reads raw rows, images or paths. A personalised model needs the client too.
+    """
+
+    class_names: tuple[str, ...] = ()
+    preparation: Preparation
+    integers = False  # the network reads tokens
+    personal: dict[str, dict[str, Tensor]] = {}  # each client's own tensors, by name
+
+    def forward(self, x: Tensor) -> Any:
+        if self.personal:
+            raise InputError("each client has its own model: give client=, or use model.of(client)")
+        output = super().forward(x)
+        return logits_in(output, len(self.class_names)) if self.class_names else output
+
+    def of(self, client: Any) -> "Model":
+        """The model of one client, by name."""
+        if not self.personal:
+            return self
+        names = {key_of(name): name for name in self.personal}
+        if str(client) not in self.personal and key_of(client) not in names:
+            check_choice("client", str(client), list(self.personal)[:50])
+        own = self.personal[str(client) if str(client) in self.personal else names[key_of(client)]]
+        model = copy.deepcopy(self, {id(self.personal): {}})
+        tensors = dict(
+            [*model[-1].named_parameters(), *model[-1].named_buffers(remove_duplicate=False)]
+        )
+        for name, value in own.items():
+            tensors[name].data.copy_(value.view(tensors[name].shape))
+        return model
+
+    def predict(self, x: Any, client: Any = None) -> np.ndarray:
+        """Each sample's class, by name."""
+        return np.array(self.class_names)[self.predict_proba(x, client).argmax(1)]
+
+    @torch.no_grad()
+    def predict_proba(self, x: Any, client: Any = None) -> np.ndarray:
+        """Samples × classes, in the order of `class_names`.
+
+        `client` is a name, or one for each sample. A table's own client column serves too.
+        """
+        preparation = self.preparation
+        if isinstance(preparation, Table) and _is_array(x):
+            preparation = Numbers((len(preparation.inputs),))
+        elif isinstance(preparation, Table):
+            x = preparation.rows(x)
+            column = find(x, preparation.client_column) if preparation.client_column else None
+            client = x[column] if client is None and column else client
+        samples = torch.tensor(np.ascontiguousarray(preparation(x)))
+        if not self.personal or np.ndim(client) == 0:
+            return (self if client is None else self.of(client))._probabilities(samples)
+        owners, found = (
+            np.array(list(map(key_of, client))),
+            np.empty((len(samples), len(self.class_names))),
+        )
+        if len(owners) != len(samples):
+            raise InputError(
+                f"there are {len(samples):,} samples, but {len(owners):,} clients' names"
+            )
+        for owner in np.unique(owners):
+            found[owners == owner] = self.of(owner)._probabilities(samples[owners == owner])
+        return found
+
+    def predictions(self, path: Path, client: Any = None) -> pd.DataFrame:
+        """For a table or images: what names each sample, its class, and the probabilities."""
+        if isinstance(self.preparation, Table):
+            samples: Any = self.preparation.rows(path)
+            names = [
+                find(samples, name)
+                for name in (*self.preparation.left_out, self.preparation.client_column)
+                if name
+            ]
+            table = samples[[name for name in names if name]].copy()
+        elif path.suffix.lower() == ".npy":
+            table = pd.DataFrame(index=range(len(samples := np.load(path))))
+        else:
+            samples = [f for f in files_under(path) if f.suffix.lower() in IMAGE_SUFFIXES]
+            if not samples:
+                raise InputError(f"{path} holds no images; give other samples as a .npy file")
+            table = pd.DataFrame({"file": list(map(str, samples))})
+        found = self.predict_proba(samples, client)
+        table["prediction"] = np.array(self.class_names)[found.argmax(1)]
+        return table.join(
+            pd.DataFrame(found.round(6), columns=[f"probability of {n}" for n in self.class_names])
+        )
+
+    def _probabilities(self, samples: Tensor) -> np.ndarray:
+        like, modes = next(self.parameters()), [layer.training for layer in self.modules()]
+        dtype = torch.int64 if self.integers else like.dtype
+        batches = samples.split(max(16, min(2**20 // samples[0].numel(), 8192)))
+        try:
+            logits = [
+                self.eval()(to_pixels(b).to(like.device, dtype).contiguous()) for b in batches
+            ]
+        except IndexError as error:
+            raise InputError(f"the model cannot read these samples: {error}") from error
+        finally:
+            for layer, mode in zip(self.modules(), modes, strict=True):
+                layer.training = mode
+        return torch.cat(logits).double().softmax(1).cpu().numpy()
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray | Tensor) or (
+        isinstance(x, list | tuple) and not any(isinstance(row, Mapping) for row in x[:1])
+    )
