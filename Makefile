@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: study test lab bench
+MINUTES ?= 60
+PYTEST := $(BIN)/pytest -n 2 --dist loadscope --nbval --nbval-current-env
+
+.PHONY: study test test-avx2 lab bench kernels
 
 study: $(READY)  ## Run every notebook and redraw figures/. ARGS="--scale demo" passes options.
 	$(BIN)/fedlib notebooks $(ARGS)
@@ -11,10 +14,18 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadscope --nbval --nbval-current-env tests notebooks
+	$(PYTEST) tests notebooks
+
+test-avx2: $(READY)  ## The engine and the notebooks again, as on a CPU without AVX-512.
+	ONEDNN_MAX_CPU_ISA=AVX2 $(PYTEST) tests/engine notebooks
+
+kernels: $(READY)  ## Train notebook 06's missing full-size runs, the most wanted first.
+	$(BIN)/python notebooks/kernel_study.py $(MINUTES)
 
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks
+	mkdir -p .venv/share/jupyter/lab/settings
+	cp notebooks/lab-settings.json .venv/share/jupyter/lab/settings/overrides.json
+	$(BIN)/jupyter lab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks/01_federations.ipynb $(ARGS)
 
 bench: $(READY) .peers/.installed
 	TQDM_DISABLE=1 PYTHONPATH=.peers $(BIN)/python tests/benchmarks/bench.py $(ARGS)

@@ -50,11 +50,13 @@ def run(folder: Path, names: Sequence[str], parameters: dict[str, Any]) -> Itera
         elsewhere = root / "output" / scale
     for path in chosen:
         target = elsewhere / path.name if elsewhere else path
-        _execute(path, target, parameters, keep_parameters=elsewhere is not None)
+        _execute(path, target, parameters, (elsewhere or root) / "figures", elsewhere is not None)
         yield target
 
 
-def _execute(source: Path, target: Path, parameters: dict[str, Any], keep_parameters: bool) -> None:
+def _execute(
+    source: Path, target: Path, parameters: dict[str, Any], figures: Path, keep_parameters: bool
+) -> None:
     import nbformat
     import papermill
     from nbclient.exceptions import DeadKernelError
@@ -68,7 +70,7 @@ def _execute(source: Path, target: Path, parameters: dict[str, Any], keep_parame
         draft, before = Path(scratch, source.name), dict(os.environ)
         nbformat.write(notebook, draft)
         os.environ["TQDM_DISABLE"] = "1"  # for the kernel: a saved bar is only clutter
-        os.environ["FEDLIB_REDRAW"] = "1"  # only this command lets a notebook write figures
+        os.environ["FEDLIB_FIGURES"] = str(figures)  # run by hand, a notebook saves none
         try:
             notebook = papermill.execute_notebook(
                 draft, draft, parameters, cwd=str(source.parent), progress_bar=False

@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from fedlib.errors import InputError
 
 
 class Snapshot(NamedTuple):
@@ -103,3 +105,10 @@ class Replica:
         for parameter in model.parameters():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         return model
+
+
+def check_flat(hook: str, value: Any, like: Tensor) -> Tensor:
+    if not isinstance(value, Tensor) or value.shape != like.shape:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise InputError(f"`{hook}` must return a flat tensor of {like.shape[-1]:,}, not {found}")
+    return value

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlib.data.cells import key_of
-from fedlib.data.columns import Table, find
+from fedlib.data.columns import Encoded, Table, find
 from fedlib.data.preparation import Numbers, Preparation, to_pixels
 from fedlib.data.readers.folders import SUFFIXES as IMAGE_SUFFIXES
 from fedlib.data.readers.names import files_under
@@ -83,12 +83,16 @@ class Model(nn.Sequential):
         """
         preparation = self.preparation
         if isinstance(preparation, Table) and _is_array(x):
+            if preparation.reordered and not isinstance(x, Encoded):
+                raise InputError("columns are matched by name: give a DataFrame, dicts or a path")
             preparation = Numbers((len(preparation.inputs),))
         elif isinstance(preparation, Table):
             x = preparation.rows(x)
             column = find(x, preparation.client_column) if preparation.client_column else None
             client = x[column] if client is None and column else client
         samples = torch.tensor(np.ascontiguousarray(preparation(x)))
+        if not len(samples):
+            raise InputError("there are no samples to predict")
         if not self.personal or np.ndim(client) == 0:
             return (self if client is None else self.of(client))._probabilities(samples)
         owners, found = (

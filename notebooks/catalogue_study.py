@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from dataclasses import replace
 
 import numpy as np
 from sklearn import datasets
@@ -74,7 +73,7 @@ def embedded(name):
 
 
 def generated(rng, clients, uneven, shift):
-    """Each class is a few clusters. With a `shift`, each client has its own offsets, scales and mix."""
+    """Each class is a few clusters. With a `shift`, clients have their own scales and mixes."""
     classes, columns = int(rng.choice([2, 3, 5, 10])), int(rng.choice([10, 20, 40]))
     train, clusters = max(int(rng.choice([1000, 2000, 4000])), 25 * clients), 4
     shares = (1 / uneven) ** np.linspace(0, 1, classes)
@@ -151,8 +150,3 @@ def jobs(scale="study"):
         if tags["federation"] in paper.QUERIES:
             listed += cataloguing.jobs([(federation, recipe)], seed=seed)
     return listed + cataloguing.jobs(like_users_data())
-
-
-def repeats():
-    """Every ninth small entry again, with another seed for the training."""
-    return [replace(job, seed=1) for job in cataloguing.jobs(on_cifar("small")[::9])]

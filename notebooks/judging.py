@@ -1,56 +1,117 @@
 """Regret: how many points a way of choosing loses against trying every candidate."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
-from fedlib.selection.catalogue import Catalogue, Entry
+import fedlib as fl
 from fedlib.selection.selectors import PaperSelector, Selector
 
-RULES = ("always FedAvg", "best single", "ten-round race", "paper's selector", "our selector")
+RULES = ("always FedAvg", "best on average", "ten-round race", "paper's selector", "our selector")
 RACE_ROUNDS = 10
 
 
-def judge(known: Catalogue, queries: Sequence[Entry]) -> pd.DataFrame:
+def judge(known, queries):
     """A row a query: each rule's regret when it knows only `known`, and what ours says of it."""
     paper, ours = PaperSelector().fit(known), Selector().fit(known)
     single, rows = known.scores().mean().idxmax(), []
     for entry in queries:
-        query, scores = (entry.fingerprint, entry.recipe), pd.Series(entry.scores)
-        early = {name: (c or [0])[:RACE_ROUNDS][-1] for name, c in entry.curves.items()}
-        ranking = ours.rank(*query)
-        has_direction = entry.fingerprint.variances.any()
-        picks = ["fedavg", single, max(early, key=early.__getitem__)]
-        picks += [paper.predict(*query) if has_direction else "fedavg", ranking.index[0]]
-        gains = (scores - scores["fedavg"])[ranking.index]
-        shortlist = ranking.index[ranking["shortlisted"]]
+        query, scores = (entry.fingerprint, entry.recipe), entry.scores
+        early = {name: (curve or [0])[:RACE_ROUNDS][-1] for name, curve in entry.curves.items()}
+        ranking, best = ours.rank(*query), max(scores.values())
+        picks = ["fedavg", single, max(early, key=early.get)]
+        picks += [
+            paper.predict(*query) if entry.fingerprint.variances.any() else "fedavg",
+            ranking.index[0],
+        ]
+        ranges = zip(ranking.index, ranking["low"], ranking["high"], strict=True)
+        inside = [
+            low <= scores[n] - scores["fedavg"] <= high for n, low, high in ranges if n != "fedavg"
+        ]
+        shortlist = ranking.index[ranking["shortlisted"].to_numpy()]
         rows.append(
-            {rule: scores.max() - scores[pick] for rule, pick in zip(RULES, picks, strict=True)}
+            {rule: best - scores[pick] for rule, pick in zip(RULES, picks, strict=True)}
+            | {"pick": picks[-1], "covered": np.mean(inside), "doubted": bool(ours.doubts(*query))}
             | {
-                "our shortlist": scores.max() - scores[shortlist].max(),
-                "shortlist size": len(shortlist),
-                "covered": gains.between(ranking["low"], ranking["high"]).drop("fedavg").mean(),
-                "doubted": bool(ours.doubts(*query)),
+                "shortlist": len(shortlist),
+                "verified": best - max(scores[name] for name in shortlist),
             }
         )
     return pd.DataFrame(rows)
 
 
-def hold_out(catalogue: Catalogue, groups: Sequence[Any]) -> pd.DataFrame:
+def hold_out(catalogue, groups):
     """Judge each group's entries, in the catalogue's order, knowing only the other groups."""
     parts = []
     for group, rows in pd.Series(list(groups)).groupby(list(groups)).groups.items():
-        known = Catalogue(e for row, e in enumerate(catalogue.entries) if row not in rows)
+        known = fl.Catalogue(e for row, e in enumerate(catalogue.entries) if row not in rows)
         judged = judge(known, [catalogue.entries[row] for row in rows])
         parts.append(judged.set_index(rows).assign(group=group))
     return pd.concat(parts).sort_index()
 
 
-def summarise(judged: pd.DataFrame, rules: Sequence[str] = RULES) -> pd.DataFrame:
-    """Each rule's mean regret with a 95% bootstrap interval over queries, and its worst."""
-    regrets = judged[list(rules)]
+def describe(catalogue):
+    """A row an entry, with the groups that it falls in."""
+    entries = catalogue.to_frame()
+    source, split = (
+        entries["data"].str.partition(",")[0],
+        entries["partition"].str.partition("(")[0],
+    )
+    skews = {"IID": "none", "Quantity": "quantity", "Noise": "features", "ById": "features"}
+    momentum, partial = entries["momentum"] > 0, entries["participation"] < 1
+    return entries.assign(
+        source=source.replace(
+            {"wine": "small tables", "iris": "small tables", "breast cancer": "small tables"}
+        ),
+        full_size=[not entry.hardware.endswith("CPU") for entry in catalogue.entries],
+        skew=split.map(skews).fillna("labels"),
+        recipe=momentum.map({True: "momentum", False: "plain SGD"})
+        + partial.map({True: ", some clients", False: ", all clients"}),
+    )
+
+
+def held_out(catalogue):
+    entries = describe(catalogue)
+    columns = {
+        "unseen data set": "source",
+        "unseen kind of skew": "skew",
+        "unseen recipe": "recipe",
+    }
+    return {name: hold_out(catalogue, entries[column]) for name, column in columns.items()}
+
+
+def at_full_size(catalogue, by_source):
+    """The full-size entries' regret, as less and less of the catalogue is like them."""
+    full = describe(catalogue)["full_size"]
+    queries = [entry for entry, is_full in zip(catalogue.entries, full, strict=True) if is_full]
+    small = fl.Catalogue(entry for entry in catalogue.entries if entry not in queries)
+    fifths = [
+        judge(fl.Catalogue(e for e in catalogue.entries if e not in queries[i::5]), queries[i::5])
+        for i in range(5)
+    ]
+    return {
+        "all but a fifth of them": pd.concat(fifths),
+        "no entry on the same data set": by_source[full],
+        "the small entries alone": judge(small, queries),
+    }
+
+
+def summarise(regrets):
+    """Each column's mean with a 95% bootstrap interval over the rows, and its worst."""
     draws = np.random.default_rng(0).integers(len(regrets), size=(2000, len(regrets)))
     low, high = np.quantile(regrets.to_numpy()[draws].mean(1), [0.025, 0.975], axis=0)
     return pd.DataFrame({"mean": regrets.mean(), "low": low, "high": high, "worst": regrets.max()})
+
+
+def mean_regrets(judged):
+    return pd.DataFrame({name: rows[list(RULES)].mean() for name, rows in judged.items()})
+
+
+def honesty(judged):
+    columns = {
+        "covered": "gains inside their 80% range (%)",
+        "doubted": "called unfamiliar (%)",
+        "shortlist": "length of the shortlist",
+        "verified": "regret of its best (points)",
+    }
+    table = pd.DataFrame({name: rows[list(columns)].mean() for name, rows in judged.items()}).T
+    return (table * [100, 100, 1, 1]).rename(columns=columns)

@@ -1,14 +1,21 @@
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import matplotlib
 import pytest
 
 import fedlib as fl
 from fedlib.notebooks import run
+
+import common
+import kernel_study
+import selection_study
 
 nbformat = pytest.importorskip("nbformat")
 ROOT = Path(__file__).parents[1]
@@ -24,10 +31,24 @@ def test_committed_notebooks_are_executed_and_clean(path):
         assert trace not in path.read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_reader_meets_short_cells_public_names_and_no_assertion(path):
+    cells = nbformat.read(path, 4).cells
+    code = [cell.source for cell in cells if cell.cell_type == "code"]
+    lengths = [len(source.splitlines()) for source in code]
+    assert statistics.median(lengths) <= 6
+    assert max(lengths) <= 20
+    assert not re.search(r"\bassert\b|from fedlib\.(?!partition)", "\n".join(code))
+    links = re.findall(
+        r"\]\((?!http)([^)#]+)", "\n".join(c.source for c in cells if c.cell_type == "markdown")
+    )
+    assert [link for link in links if not (path.parent / link).exists()] == []
+
+
 def test_nbval_fails_a_wrong_similarity_formula(tmp_path):
     shutil.copytree(ROOT / "fedlib", tmp_path / "fedlib")
     shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
-    shutil.copytree(ROOT / "data/results", tmp_path / "data/results")
+    (tmp_path / "data").symlink_to(ROOT / "data")
     source = tmp_path / "fedlib/selection/fingerprints.py"
     right = "np.sqrt((first @ first) * (second @ second))"
     # Dice's coefficient: as plausible as the cosine, and also 1 for equal fingerprints.
@@ -50,7 +71,7 @@ def test_nbval_fails_a_wrong_similarity_formula(tmp_path):
         text=True,
     )
     assert done.returncode == 1
-    assert re.search(r"Cell outputs differ\s+Input:\s+\S*def similarities", done.stdout)
+    assert re.search(r"Cell outputs differ\s+Input:\s+\S*similar = paper", done.stdout)
 
 
 @pytest.fixture
@@ -87,8 +108,67 @@ def test_only_a_successful_default_run_rewrites_a_notebook(folder):
 
 @pytest.mark.parametrize(
     ("names", "parameters", "named"),
-    [([], {"scael": "demo"}, "'scale'"), ([], {"scale": "dmeo"}, "'demo'"), (["09"], {}, "01_a")],
+    [([], {"scael": "demo"}, "'scale'"), ([], {"scale": "dmeo"}, "'demo'"), (["10"], {}, "01_a")],
 )
 def test_mistyped_names_are_refused(folder, names, parameters, named):
     with pytest.raises(fl.InputError, match=named):
         list(run(folder, names, parameters))
+
+
+def test_a_dead_kernel_is_named_and_soon_fails_nbval(folder):
+    notebook = nbformat.read(path := folder / "01_a.ipynb", 4)
+    notebook.cells.insert(2, nbformat.v4.new_code_cell("import os\nos._exit(1)"))
+    nbformat.write(notebook, path)
+    with pytest.raises(
+        fl.InputError, match="01_a.ipynb is unchanged: its kernel died in cell 2, `import os`"
+    ):
+        list(run(folder, [], {}))
+    shutil.copy(ROOT / "notebooks/conftest.py", folder)
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert "the kernel died" in done.stdout
+
+
+def test_a_change_with_no_records_is_priced_at_once_and_writes_nothing_committed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(common, "ROOT", tmp_path)
+    before = set(common.RECORDS.iterdir())
+    with matplotlib.rc_context():
+        study = common.Study()
+    with pytest.raises(
+        common.NotRecorded,
+        match=r"16 of these 32 .*cifar10 \(a download of 170 MB\).*hours.*\n.*demo",
+    ):
+        study.sweep(selection_study.training_jobs("study", ["fedavg", "fedprox"]))
+    quick = fl.Job(fl.Federation("digits", fl.partition.IID()), recipe=fl.Recipe("mlp:3", 1, 1))
+    assert study.sweep([quick])["status"].tolist() == ["done"]
+    assert set(common.RECORDS.iterdir()) == before
+    assert len(list(tmp_path.glob("output/*/results/*.json"))) == 1
+
+
+def test_the_missing_kernel_runs_are_trained_in_order_and_then_shown(tmp_path, monkeypatch):
+    demo = kernel_study.experiment("demo")
+    tiny = replace(
+        demo, data=fl.Subset("digits", 2, 150), recipe=replace(demo.recipe, rounds=1), rates=(0.1,)
+    )
+    wanted = tiny.most_wanted_first()
+    assert [(j.tags["skew"], j.algorithm.name) for j in wanted[:8:2]] == [
+        ("label", "fedavg"),
+        ("noise", "fedavg"),
+        ("quantity", "fedavg"),
+        ("label", "fedprox"),
+    ]
+    monkeypatch.setattr(kernel_study, "experiment", lambda _: tiny)
+    monkeypatch.setattr(common, "RECORDS", tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            kernel_study.Experiment,
+            "most_wanted_first",
+            lambda plan: plan.pairs(kernel_study.CELLS[:2])[:3],
+        )
+        kernel_study.train_missing(10, results=str(tmp_path))
+    with matplotlib.rc_context():
+        table = kernel_study.full_size(common.Study())
+    assert table["seeds"].tolist() == [1] + ["no record"] * 11

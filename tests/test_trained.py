@@ -116,6 +116,9 @@ def test_a_tables_model_answers_the_same_in_a_new_process(algorithm, tmp_path):
     assert run.predict_proba(rows.drop(columns="hospital")[:2], client="east") == pytest.approx(
         expected[:2], abs=1e-6
     )
+    assert run.predict(run.federation.dataset.x_test[:2], "east").shape == (2,)
+    with pytest.raises(fl.InputError, match="by name"):
+        run.predict(np.array(run.federation.dataset.x_test), "east")
     with pytest.raises(fl.InputError, match="lack the column 'age'"):
         run.predict(rows.drop(columns="age"))
     fl.save(run, tmp_path / "run")

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 import warnings
 from typing import Any
 
@@ -10,7 +11,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
-from pandas.tseries.api import guess_datetime_format
 
 from fedlib.data.labels import as_name
 from fedlib.errors import InputError
@@ -26,15 +26,19 @@ SPELLINGS = {
     mark: rf"^(\d*|[1-9]\d{{0,2}}([{other}{GAPS}]\d{{3}})+)([{mark}]\d*)?([eE][-+]?\d+)?$"
     for mark, other in (".,", ",.")
 }
-DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|(\d{1,2}[- ])?[A-Za-z]{3,9}[- ](\d{1,2},? )?\d{4}"
+MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?|"
+DATE += rf"(\d\d?[- ]{MONTH}[- ]\d\d|(\d\d? )?{MONTH}( \d\d?,?)? \d\d\d\d|\d\d?-{MONTH}-\d\d\d\d)"
 
 
 def key_of(name: Any) -> str:
     """What is left of a name without its case, its stray spaces and a number's spelling."""
-    text = " ".join(as_name(name).lstrip("\ufeff").split())
+    text = " ".join(unicodedata.normalize("NFKC", as_name(name)).lstrip("\ufeff").split())
     if re.fullmatch(r"-?\d+[.,]0*", text):
         return text.replace(",", ".").partition(".")[0]
-    return text.casefold() if len(text) > 1 else text  # 'a' and 'A' may be two classes
+    return (
+        (text.casefold().removesuffix(".") or text) if len(text) > 1 else text
+    )  # 'a' and 'A' may be two classes
 
 
 def column_key(name: Any) -> str:
@@ -86,7 +90,7 @@ def as_numbers(column: pd.Series, mark: str | None, known: bool = False) -> pd.S
     if types.is_numeric_dtype(column):
         return column.astype(float)
     cells = _cells(column)
-    if mark != ",":
+    if mark != "," or cells.null_count == len(cells):
         with contextlib.suppress(pa.ArrowInvalid):
             return pd.Series(pc.cast(cells, pa.float64()).to_numpy(False), column.index)
     parts = pc.extract_regex(cells, QUANTITY)
@@ -135,22 +139,9 @@ def as_dates(column: pd.Series, day_first: bool | None) -> tuple[pd.Series, bool
     if not len(sample) or sample.str.fullmatch(DATE).mean() <= 0.5:
         return None
     readings: dict[bool | None, pd.Series] = {}
-    with warnings.catch_warnings(action="ignore"):
-        for first in [None] if re.match(r"\d{4}-", sample.iloc[0]) else [False, True]:
-            short = re.fullmatch(r"\d\d?([-/.])\d\d?\1\d\d", sample.iloc[0])
-            order = ["%d", "%m", "%y"] if first else ["%m", "%d", "%y"]
-            form = (
-                short[1].join(order)
-                if short
-                else guess_datetime_format(sample.iloc[0], bool(first))
-            )
-            with contextlib.suppress(ValueError):
-                dates = pd.to_datetime(text, format="ISO8601" if first is None else form, utc=True)
-                readings[
-                    form.index("%d") == 0
-                    if form and "%m" in form[:5] and first is not None
-                    else None
-                ] = dates
+    for first, form in _date_forms(sample.iloc[0]).items():
+        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+            readings[first] = pd.to_datetime(text, format=form, utc=True)
     if len(readings) == 2 and readings[True].equals(readings[False]):
         return readings[True], None
     if len(readings) == 1 or day_first in readings:
@@ -161,3 +152,19 @@ def as_dates(column: pd.Series, day_first: bool | None) -> tuple[pd.Series, bool
         f"the dates of column {column.name!r}, such as {sample.iloc[0]!r}, {problem}; write them "
         "as 2024-01-31, or name the column in `ignore`"
     )
+
+
+def _date_forms(example: str) -> dict[bool | None, str]:
+    """The ways to read it, by whether the day comes first. None where that cannot be in doubt."""
+    if not (
+        parts := re.match(
+            r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)( \d\d?:\d\d(:\d\d)?)?( [AP]M)?$", example
+        )
+    ):
+        return {None: "ISO8601" if re.match(r"\d{4}[-/.]", example) else "mixed"}
+    year, hour = "%Y" if len(parts[2]) == 4 else "%y", " %I:%M" if parts[5] else " %H:%M"
+    clock = hour * bool(parts[3]) + ":%S" * bool(parts[4]) + " %p" * bool(parts[5])
+    return {
+        True: parts[1].join(["%d", "%m", year]) + clock,
+        False: parts[1].join(["%m", "%d", year]) + clock,
+    }

@@ -84,6 +84,10 @@ def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     return positions, [*("" if key.casefold() in cells.MISSING else key for key in keys), ""]
 
 
+class Encoded(np.ndarray):
+    """A table's rows as a model reads them, which no plain array can be known to be."""
+
+
 @dataclass(frozen=True)
 class Table:
     """Plain data, fitted on training rows. Scaling follows in the model, as for any floats."""
@@ -93,6 +97,7 @@ class Table:
     decimal: str | None = None
     day_first: bool | None = None
     client_column: str | None = None
+    reordered: bool = False  # by name, so that the order of a file's columns decides nothing
 
     @classmethod
     def fitted_to(cls, rows: pd.DataFrame, left_out: dict[str, str], **about: Any) -> "Table":
@@ -100,8 +105,7 @@ class Table:
         from sklearn.preprocessing import OneHotEncoder
 
         columns, left_out = [], dict(left_out)
-        # Sorted, so that the order of a file's columns decides nothing.
-        for name in sorted(rows.columns, key=column_key):
+        for name in sorted(rows.columns, key=column_key) if about.get("reordered") else rows:
             column = rows[name]
             if column.isna().all():
                 left_out[str(name)] = "it is empty"

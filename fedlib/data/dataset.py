@@ -189,6 +189,8 @@ class Dataset:
         for array in arrays:
             array.flags.writeable = False  # so that the digest stays true
         self.x_train, self.y_train, self.x_test, self.y_test = arrays
+        if isinstance(self.preparation, Table) and self.preparation.reordered:
+            self.x_train, self.x_test = (x.view(columns.Encoded) for x in arrays[::2])
         self.clients, self.test_clients = self.parts["train"].clients, self.parts["test"].clients
 
     def __getstate__(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def as_samples(name: str, values: Any) -> tuple[np.ndarray, bool]:
 
 
 def check_finite(name: str, x: np.ndarray) -> np.ndarray:
-    if x.dtype.kind == "f" and not np.isfinite([x.min(), x.max()]).all():
+    if x.dtype.kind == "f" and x.size and not np.isfinite([x.min(), x.max()]).all():
         row = np.argwhere(~np.isfinite(x))[0, 0]
         raise InputError(f"{name} has a NaN or infinite value in row {row}")
     return x

@@ -3,12 +3,15 @@
 Their state starts from zero in each round. All that changes is a tensor, so a step can be replayed.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedlib.algorithms.context import Terms
 from fedlib.recipe import Recipe
+from fedlib.replica import check_flat
 
 
 @dataclass(frozen=True)
@@ -72,3 +75,36 @@ def optimiser_of(recipe: Recipe) -> Optimiser:
     if recipe.optimiser == "sgd":
         return SGD(recipe.momentum, recipe.weight_decay)
     return Adam(recipe.weight_decay, decoupled=recipe.optimiser == "adamw")
+
+
+def update(
+    correct: Callable[..., Tensor | None] | None,
+    optimiser: Optimiser,
+    clip_norm: float | None,
+    gradient: Tensor,
+    weights: Tensor,
+    state: list[Tensor],
+    rate: Tensor,
+    terms: Terms,
+) -> None:
+    """Clip, correct and step: one client's flat vector, or a row for each client."""
+    if compiling := torch.compiler.is_compiling():
+        gradient = gradient.clone()  # free when fused, and spares writing the gradient back
+    scale = None
+    if clip_norm is not None:
+        if gradient.ndim > 1:
+            norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+        else:
+            norm = (gradient.square().sum() if compiling else gradient.dot(gradient)).sqrt_()
+        scale = norm.add_(1e-6).reciprocal_().mul_(clip_norm).clamp_(max=1)
+    if scale is not None and not (correct is None and optimiser.is_plain and gradient.is_cpu):
+        gradient, scale = gradient.mul_(scale), None
+    corrected = correct(gradient, weights, terms) if correct else None
+    if corrected is not None and corrected is not gradient:
+        gradient.copy_(check_flat("correct", corrected, weights))
+    if scale is None:
+        optimiser.step(weights, gradient, state, rate)
+    else:  # the same step, in a pass fewer
+        if optimiser.decay:
+            weights.addcmul_(weights, rate, value=-optimiser.decay)
+        weights.addcmul_(gradient, scale.mul_(rate), value=-1)

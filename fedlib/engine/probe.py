@@ -15,7 +15,8 @@ from fedlib.algorithms.context import Client, Server
 from fedlib.engine import hardware
 from fedlib.engine.backends.base import to_the_end
 from fedlib.engine.feed import Feed
-from fedlib.engine.step import Lane, Plan, Upload, Work
+from fedlib.engine.plan import Plan, Work
+from fedlib.engine.step import Lane, Upload
 from fedlib.engine.watching import SafeConvolutions
 from fedlib.errors import InputError
 from fedlib.memory import check_memory

@@ -13,8 +13,8 @@ from fedlib.engine import hardware
 from fedlib.engine.backends.base import Steps
 from fedlib.engine.feed import Draw, torch_seed
 from fedlib.engine.simulation import Simulation
-from fedlib.engine.step import Lane, Upload, check_flat
-from fedlib.replica import Snapshot
+from fedlib.engine.step import Lane, Upload
+from fedlib.replica import Snapshot, check_flat
 from fedlib.store.identity import describe
 
 

@@ -1,5 +1,6 @@
 """Scoring: the run's model on the test set, each client's on its own samples, or many at once."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ from fedlib.display import NamedTable
 from fedlib.engine import hardware
 from fedlib.engine.backends.base import Steps
 from fedlib.engine.simulation import Simulation
-from fedlib.engine.step import Lane, check_flat
-from fedlib.replica import Replica, Snapshot
+from fedlib.engine.step import Lane
+from fedlib.replica import Replica, Snapshot, check_flat
 from fedlib.trained import Model
 
 CACHED_BYTES = 2**21  # of a batch's activations
@@ -145,12 +146,12 @@ def trained_model(simulation: Simulation) -> Model:
     server, data, personal = simulation.server, simulation.federation.dataset, simulation.personal
     replica = Replica(simulation.model, simulation.device)
     replica.load(scored(simulation), server.counters)
-    steps = [
-        simulation.algorithm.test_transform(server),
-        simulation.feed.standardise,
-        replica.export(),
-    ]
-    model = Model(*(step for step in steps if step is not None)).cpu().eval()
+    steps = [simulation.algorithm.test_transform(server), simulation.feed.standardise]
+    model = (
+        Model(*(copy.deepcopy(step) for step in steps if step is not None), replica.export())
+        .cpu()
+        .eval()
+    )
     model.class_names, model.preparation = data.class_names, data.preparation
     model.integers = simulation.feed.x.dtype == torch.int64
     if personal:

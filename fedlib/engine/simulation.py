@@ -16,9 +16,10 @@ from fedlib.engine.backends.stacked import Stack
 from fedlib.engine.backends.streams import Streams
 from fedlib.engine.backends.threads import Threads
 from fedlib.engine.feed import Draw, Feed, random_stream
+from fedlib.engine.plan import Work
 from fedlib.engine.probe import check_step_fits, new_server, probe
 from fedlib.engine.state import Personal, State
-from fedlib.engine.step import Lane, Work
+from fedlib.engine.step import Lane
 from fedlib.errors import Diverged, check_count
 from fedlib.memory import check_memory
 from fedlib.models import Network

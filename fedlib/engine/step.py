@@ -2,52 +2,27 @@
 
 from collections.abc import Callable, Generator, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlib.algorithms.base import FedAvg, overrides
+from fedlib.algorithms.base import overrides
 from fedlib.algorithms.context import Client, Server, Tensors, Terms
 from fedlib.data.preparation import to_pixels
 from fedlib.engine import hardware
-from fedlib.engine.feed import Draw, Feed, torch_seed
+from fedlib.engine.feed import Draw, torch_seed
 from fedlib.engine.graphs import Graphs
-from fedlib.engine.optimisers import Optimiser, optimiser_of
+from fedlib.engine.optimisers import optimiser_of, update
+from fedlib.engine.plan import Work
 from fedlib.engine.tapes import Tapes
 from fedlib.engine.watching import SafeConvolutions
 from fedlib.errors import InputError
-from fedlib.replica import Replica, Snapshot
+from fedlib.replica import Replica, Snapshot, check_flat
 from fedlib.trained import logits_in
 
 Drawn = tuple[np.ndarray, list[int]]  # a client's samples, and the sizes of their batches
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How this model can be run, as found by trying it. It changes results by rounding alone."""
-
-    mixed: bool = False
-    channels_last: bool = False
-    packed: bool = False  # the replicas' weights are channels-last too
-    unwrap: bool = False  # the logits are part of a larger output
-    guarded: bool = False  # it needs SafeConvolutions
-    random: bool = False  # the step draws from torch's global generator, as dropout does
-    random_eval: bool = False  # so does the model in eval mode
-    lone_ok: bool = True  # it can train on a batch of one
-    captured: bool = False  # the step is recorded, and replayed
-    compiled: bool = False
-    stack: int = 1  # how many clients may take a step together
-
-
-class Work(NamedTuple):
-    model: nn.Module
-    algorithm: FedAvg
-    feed: Feed
-    plan: Plan
-    seed: int = 0
 
 
 class Upload(NamedTuple):
@@ -55,46 +30,6 @@ class Upload(NamedTuple):
     counters: list[Tensor]
     extras: Tensors
     loss: Tensor  # NaN if any weight is
-
-
-def update(
-    correct: Callable[..., Tensor | None] | None,
-    optimiser: Optimiser,
-    clip_norm: float | None,
-    gradient: Tensor,
-    weights: Tensor,
-    state: list[Tensor],
-    rate: Tensor,
-    terms: Terms,
-) -> None:
-    """Clip, correct and step: one client's flat vector, or a row for each client."""
-    if compiling := torch.compiler.is_compiling():
-        gradient = gradient.clone()  # free when fused, and spares writing the gradient back
-    scale = None
-    if clip_norm is not None:
-        if gradient.ndim > 1:
-            norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        else:
-            norm = (gradient.square().sum() if compiling else gradient.dot(gradient)).sqrt_()
-        scale = norm.add_(1e-6).reciprocal_().mul_(clip_norm).clamp_(max=1)
-    if scale is not None and not (correct is None and optimiser.is_plain and gradient.is_cpu):
-        gradient, scale = gradient.mul_(scale), None
-    corrected = correct(gradient, weights, terms) if correct else None
-    if corrected is not None and corrected is not gradient:
-        gradient.copy_(check_flat("correct", corrected, weights))
-    if scale is None:
-        optimiser.step(weights, gradient, state, rate)
-    else:  # the same step, in a pass fewer
-        if optimiser.decay:
-            weights.addcmul_(weights, rate, value=-optimiser.decay)
-        weights.addcmul_(gradient, scale.mul_(rate), value=-1)
-
-
-def check_flat(hook: str, value: Any, like: Tensor) -> Tensor:
-    if not isinstance(value, Tensor) or value.shape != like.shape:
-        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise InputError(f"`{hook}` must return a flat tensor of {like.shape[-1]:,}, not {found}")
-    return value
 
 
 def kind_of(terms: Terms) -> tuple:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from fedlib.errors import InputError
 from fedlib.metrics import score
+from fedlib.selection.features import features
 from fedlib.selection.fingerprints import Fingerprint
 from fedlib.store.files import check_format, write_json
 
@@ -33,6 +34,10 @@ class Entry:
     def scores(self) -> dict[str, float]:
         """In points. A diverged run scores 0, and so loses to every other."""
         return {name: 100 * score(curve) if curve else 0.0 for name, curve in self.curves.items()}
+
+    @cached_property
+    def features(self) -> dict[str, float]:
+        return features(self.fingerprint, self.recipe)
 
     @property
     def winner(self) -> str:

@@ -33,7 +33,7 @@ def features(fingerprint: Fingerprint, recipe: Settings) -> dict[str, float]:
         "spread among single clients": math.sqrt(fingerprint.variances[0]) / full,
         "spread among halves": math.sqrt(fingerprint.variances[half]) / full,
         "loss after ten rounds": losses[-1] / math.log(fingerprint.classes),
-        "wobble of the curve": np.abs(np.diff(curve, 2)).mean() / full
+        "swing of FedAvg's curve": np.abs(np.diff(curve, 2)).mean() / full
         if len(curve) > 2
         else math.nan,
         "agreement of updates": math.nan

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,23 +16,25 @@ from fedlib.data.federation import Federation
 from fedlib.errors import Diverged, InputError
 from fedlib.recipe import Recipe
 from fedlib.store.files import cache_folder
+from fedlib.store.identity import describe
 from fedlib.sweeps.jobs import Job
 from fedlib.sweeps.running import sweep
 
+REVISION = 1  # raise it when a search would come to choose otherwise
 RATES = (1, 3, 0.3, 0.1)  # times the recipe's, the likeliest first
 RUNGS = (1 / 9, 1 / 3, 1)  # shares of a full run
+RISE = 0.5
 
 
-class Trial(NamedTuple):
-    algorithm: FedAvg
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    algorithm: FedAvg = dataclasses.field(compare=False)
     learning_rate: float
+    # Stands for the algorithm, since a user's may compare equal whatever its settings.
+    name: str = dataclasses.field(init=False)
 
-    def __hash__(self) -> int:  # an algorithm of the user's may hold lists
-        return hash((type(self.algorithm), self.learning_rate))
-
-    def __eq__(self, other: Any) -> bool:
-        ours, theirs = ((type(t[0]), repr(vars(t[0])), t[1]) for t in (self, other))
-        return ours == theirs
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", f"{self.algorithm.name}{describe(vars(self.algorithm))}")
 
     def variants(self) -> list["Trial"]:
         """With each other value that the algorithm says is worth trying."""
@@ -40,11 +42,9 @@ class Trial(NamedTuple):
         for name, values in self.algorithm.worth_trying.items():
             if name not in {field.name for field in dataclasses.fields(self.algorithm)}:
                 raise InputError(f"{self.algorithm.name} has no field {name!r}; is it a dataclass?")
-            found += [
-                self._replace(algorithm=dataclasses.replace(self.algorithm, **{name: v}))
-                for v in values
-            ]
-        return [trial for trial in found if not trial == self]  # noqa: SIM201
+            others = (dataclasses.replace(self.algorithm, **{name: value}) for value in values)
+            found += [Trial(algorithm, self.learning_rate) for algorithm in others]
+        return [trial for trial in found if trial != self]
 
 
 def name_each(candidates: Iterable[FedAvg | str], recipe: Recipe) -> dict[str, FedAvg]:
@@ -136,51 +136,41 @@ def halve(
     first, second, last = (max(1, round(share * rounds)) for share in RUNGS)
     left, given = math.floor(budget * rounds + 1e-9), dict[Trial, int]()
 
-    def rung(listed: Sequence[Trial], until: int, spend: float) -> dict[Trial, list[float] | None]:
+    def rung(listed: list[Trial], until: int, spend: float) -> dict[Trial, list[float] | None]:
         """Train as many of these, in order, as so many rounds pay for."""
         nonlocal left
         chosen = []
-        for trial in listed:
+        for trial in dict.fromkeys(listed):
             if (cost := until - given.get(trial, 0)) <= min(spend, left):
                 chosen.append(trial)
                 given[trial], spend, left = until, spend - cost, left - cost
         return dict(zip(chosen, train(chosen, until), strict=True))
 
     def ranked(curves: dict[Trial, list[float] | None]) -> list[Trial]:
-        promise = {
-            t: _projected(c, rounds) + expected(t, len(c) / rounds) for t, c in curves.items() if c
-        }
+        alive = {trial: curve for trial, curve in curves.items() if curve}
+        promise = {t: _projected(c) + expected(t, len(c) / rounds) for t, c in alive.items()}
         order = sorted(promise, key=promise.__getitem__, reverse=True)
-        return list(dict.fromkeys([*filter(baseline, order)][:1] + order))
+        return [*filter(baseline, order)][:1] + order
 
-    everything = [*trials, *(variant for trial in trials for variant in trial.variants() if vary)]
-    if budget >= len(everything):
-        leaders = list(dict.fromkeys(everything))
-    else:
-        for_last = max(1, int(budget / 2 + 0.25)) * (last - second)
-        opening = rung(trials, first, (left - for_last) / 2) if left >= last + 2 * first else {}
-        leaders = ranked(opening) if opening else list(trials)
-        if opening and left - for_last >= second:
-            best = [t for t in leaders if t.variants() and vary][:2]
-            newcomers = list(dict.fromkeys(v for t in best for v in t.variants()))[
-                : int(budget / 2)
-            ]
-            places = max(1, (left - for_last - len(newcomers) * second) // max(1, second - first))
-            middle = ranked(
-                rung([*leaders[:places], *newcomers, *leaders[places:]], second, left - for_last)
-            )
-            leaders = list(dict.fromkeys(middle + leaders))
-    return {
-        trial: metrics.score(curve) if curve else 0.0
-        for trial, curve in rung(leaders, last, left).items()
-    }
+    def variants(of: Iterable[Trial]) -> list[Trial]:
+        return list(dict.fromkeys(v for trial in of for v in trial.variants() if vary))
+
+    leaders = [*trials, *variants(trials)]
+    if budget < len(leaders) and left >= last + 2 * first:
+        reserve = max(1, int(budget / 2 + 0.25)) * (last - second)  # for the finalists
+        leaders = list(dict.fromkeys(ranked(rung([*trials], first, (left - reserve) / 2))))
+        if left - reserve >= second:
+            newcomers = variants([t for t in leaders if t.variants()][:2])[: int(budget / 2)]
+            places = max(1, (left - reserve - len(newcomers) * second) // max(1, second - first))
+            listed = leaders[:places] + newcomers + leaders[places:]
+            middle = rung(listed, second, left - reserve)
+            leaders = ranked(middle) + [trial for trial in leaders if trial not in middle]
+    finals = rung(leaders, last, left)
+    return {trial: metrics.score(curve) if curve else 0.0 for trial, curve in finals.items()}
 
 
-def _projected(curve: list[float], rounds: int) -> float:
-    """The latest level, with a share of its recent rise: a low rate starts slowly and goes far."""
+def _projected(curve: list[float]) -> float:
+    """The latest level, with some of its recent rise: a low rate starts slowly and goes far."""
     span = max(1, len(curve) // 4)
     level = float(np.mean(curve[-span:]))
     return level + RISE * (level - float(np.mean(curve[-2 * span : -span] or [level])))
-
-
-RISE = 0.5

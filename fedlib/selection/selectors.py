@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,8 @@ from fedlib.selection.catalogue import Catalogue
 from fedlib.selection.features import Settings, features, traits
 from fedlib.selection.fingerprints import Fingerprint, similarity
 
-INTERVAL = (0.1, 0.9)
+TREES = 300
+RANGE_LEVEL = 0.1
 TIE_POINTS = 0.5
 TIE_CHANCE = 0.35
 LEFT_ON_THE_TABLE = 0.25  # points that a shortlist may be expected to miss
@@ -67,31 +68,32 @@ class Vote(ABC):
         later = (self.gains_ - (early[:, 1:] - early[:, :1])).clip(-REGRET_CAP, REGRET_CAP)
         return self.weights(fingerprint, recipe) @ later
 
+    def bounds(self, weights: np.ndarray) -> np.ndarray:
+        """The ends of each candidate's 80% range. One entry's vote gives none."""
+        return np.full((2, len(self.candidates_)), np.nan)
+
     def rank(self, fingerprint: Fingerprint, recipe: Settings) -> pd.DataFrame:
         """The candidates, best first: expected gain over FedAvg in points, and its 80% range."""
-        weights, gains = self.weights(fingerprint, recipe), self.gains_
-        expected = (weights @ gains).sort_values(ascending=False, kind="stable")
-        best = expected.index[0]
+        weights, gains = self.weights(fingerprint, recipe), self.gains_.to_numpy()
+        expected = weights @ gains
+        order = np.argsort(-expected, kind="stable")
         doubtful = bool(self.doubts(fingerprint, recipe))
         if doubtful:  # the neighbours may mislead, so every entry has a say in what could happen
             weights = (weights + 1 / len(weights)) / 2
-        ranking = expected.rename_axis("algorithm").to_frame("gain")
-        bounds = np.quantile(gains, INTERVAL, axis=0, weights=weights, method="inverted_cdf")
-        one_vote = np.count_nonzero(weights) == 1
-        for name, bound in zip(("low", "high"), bounds, strict=True):
-            ranking[name] = pd.Series(np.nan if one_vote else bound, gains.columns)
-        chance = weights @ gains.ge(gains[best], axis=0)
-        ranking["tied"] = (expected.iloc[0] - expected < TIE_POINTS) | (chance >= TIE_CHANCE)
+        chance = weights @ (gains >= gains[:, order[:1]])
+        tied = (expected.max() - expected < TIE_POINTS) | (chance >= TIE_CHANCE)
 
-        def missed(names: list[str]) -> float:
-            return float(weights @ (gains.max(axis=1) - gains[names].max(axis=1)))
+        def missed(places: list[int]) -> float:
+            return float(weights @ (gains.max(1) - gains[:, places].max(1)))
 
-        shortlist = list(ranking.index[ranking["tied"]])
-        least = min(3 if doubtful else 1, len(ranking))
+        shortlist, least = np.flatnonzero(tied).tolist(), min(3 if doubtful else 1, len(order))
         while len(shortlist) < least or missed(shortlist) > LEFT_ON_THE_TABLE:
-            others = ranking.index.drop(shortlist)
-            shortlist.append(min(others, key=lambda name: missed([*shortlist, name])))
-        return ranking.assign(shortlisted=ranking.index.isin(shortlist))
+            others = (place for place in order if place not in shortlist)
+            shortlist.append(min(others, key=lambda place: missed([*shortlist, place])))
+        low, high = self.bounds(weights)
+        columns = {"gain": expected, "low": low, "high": high, "tied": tied}
+        columns["shortlisted"] = np.isin(np.arange(len(order)), shortlist)
+        return pd.DataFrame(columns, pd.Index(self.candidates_, name="algorithm")).iloc[order]
 
 
 class PaperSelector(Vote):
@@ -112,7 +114,7 @@ class PaperSelector(Vote):
 def _grow(known: tuple, regrets: tuple) -> tuple:
     from sklearn.ensemble import ExtraTreesRegressor
 
-    forest = ExtraTreesRegressor(300, min_samples_split=4, max_features=0.5, random_state=0)
+    forest = ExtraTreesRegressor(TREES, min_samples_split=4, max_features=0.5, random_state=0)
     forest.fit(np.array(known), regrets if len(regrets[0]) > 1 else np.ravel(regrets))
     return forest, forest.apply(np.array(known))
 
@@ -127,39 +129,68 @@ class Selector(Vote):
     def fit(self, catalogue: Catalogue, candidates: Sequence[str] | None = None) -> Self:
         super().fit(catalogue, candidates)
         entries = self.catalogue_.entries
-        self.features_ = pd.DataFrame([features(e.fingerprint, e.recipe) for e in entries])
-        self.traits_ = pd.DataFrame([traits(e.recipe) for e in entries], dtype=object)
+        self.features_ = pd.DataFrame([entry.features for entry in entries])
+        self.traits_ = {pair for entry in entries for pair in traits(entry.recipe).items()}
+        self.views_: dict[tuple[str, ...], View] = {}
         return self
 
-    def forest(self, columns: Sequence[str]) -> tuple:
-        """The forest on these features, and each entry's leaves in it."""
-        # Capped, so that the trees tell winners apart and not degrees of disaster.
-        regrets = self.gains_.rsub(self.gains_.max(axis=1), axis=0).clip(upper=REGRET_CAP)
-        tables = self.features_[list(columns)], regrets
-        return _grow(*(tuple(map(tuple, table.to_numpy().tolist())) for table in tables))
+    def view(self, columns: Sequence[str]) -> "View":
+        if tuple(columns) not in self.views_:
+            known = self.features_[list(columns)].to_numpy()
+            # Capped, so that the trees tell winners apart and not degrees of disaster.
+            regrets = self.gains_.rsub(self.gains_.max(axis=1), axis=0).clip(upper=REGRET_CAP)
+            grown = _grow(
+                *(tuple(map(tuple, table.tolist())) for table in (known, regrets.to_numpy()))
+            )
+            unit = np.where(known.std(0) > 0, known.std(0), 1)
+            apart = np.linalg.norm((known[:, None] - known) / unit, axis=2)
+            np.fill_diagonal(apart, np.inf)
+            self.views_[tuple(columns)] = View(
+                grown[0], grown[1], known, unit, np.nanmax(apart.min(1))
+            )
+        return self.views_[tuple(columns)]
+
+    def _place(self, fingerprint: Fingerprint, recipe: Settings) -> tuple[dict[str, float], "View"]:
+        query = {k: v for k, v in features(fingerprint, recipe).items() if not math.isnan(v)}
+        return query, self.view(list(query))
 
     def weights(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
-        query = pd.Series(features(fingerprint, recipe)).dropna()
-        forest, leaves = self.forest(list(query.index))
-        point = query.to_numpy(np.float32)[None]
-        shared = leaves == np.concatenate([tree.tree_.apply(point) for tree in forest.estimators_])
+        query, view = self._place(fingerprint, recipe)
+        point = np.array([list(query.values())], np.float32)
+        shared = view.leaves == np.concatenate(
+            [t.tree_.apply(point) for t in view.forest.estimators_]
+        )
         return (shared / shared.sum(0)).mean(1)
+
+    def bounds(self, weights: np.ndarray) -> np.ndarray:
+        levels = (RANGE_LEVEL, 1 - RANGE_LEVEL)
+        return np.quantile(
+            self.gains_.to_numpy(), levels, axis=0, weights=weights, method="inverted_cdf"
+        )
 
     def doubts(self, fingerprint: Fingerprint, recipe: Settings) -> list[str]:
         doubts = [
-            f"no entry has {name} {value}"
-            for name, value in traits(recipe).items()
-            if value not in list(self.traits_[name])
+            f"no entry has {k} {v}" for k, v in traits(recipe).items() if (k, v) not in self.traits_
         ]
-        query = pd.Series(features(fingerprint, recipe)).dropna()
-        known = self.features_[query.index]
-        margin = RANGE_MARGIN * (known.max() - known.min())
-        outside = {"lower": query < known.min() - margin, "higher": query > known.max() + margin}
-        for side, flags in outside.items():
-            doubts += [f"{name} is far {side} than in any entry" for name in query.index[flags]]
-        if not doubts and len(known) > 1:
-            points = (pd.concat([known, query.to_frame().T]) / known.std().replace(0, 1)).to_numpy()
-            distances = np.sort(np.linalg.norm(points[:, None] - points[:-1], axis=2))
-            if distances[-1, 0] > distances[:-1, 1].max():
-                doubts.append("it lies further from every entry than any entry does from the rest")
+        query, view = self._place(fingerprint, recipe)
+        for (name, value), low, high in zip(
+            query.items(), view.known.min(0), view.known.max(0), strict=True
+        ):
+            if not low - RANGE_MARGIN * (high - low) <= value <= high + RANGE_MARGIN * (high - low):
+                doubts.append(
+                    f"{name} is far {'lower' if value < low else 'higher'} than in any entry"
+                )
+        nearest = np.linalg.norm((view.known - list(query.values())) / view.unit, axis=1).min()
+        if not doubts and nearest > view.loneliest:
+            doubts.append("it lies further from every entry than any entry does from the rest")
         return doubts
+
+
+class View(NamedTuple):
+    """The catalogue as seen through the features that a query has."""
+
+    forest: Any
+    leaves: np.ndarray  # entries × trees
+    known: np.ndarray  # entries × features
+    unit: np.ndarray  # each feature's deviation
+    loneliest: float  # the furthest, in those, that an entry lies from its nearest neighbour

@@ -19,6 +19,7 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -80,9 +81,13 @@ def _describe(value: Any, part: Callable[[Any], Any]) -> Any:
         return part(value.tolist()) if value.dtype == object else array_digest(value)
     if isinstance(value, types.ModuleType) and _known(value.__name__):
         return value.__name__
+    if isinstance(value, types.ModuleType) and (sources := _installed(value.__name__)):
+        return [value.__name__, sources]
     if isinstance(value, type | types.FunctionType):
         if _is_library(value):
             return [value.__module__, value.__qualname__]
+        if "<" not in value.__qualname__ and (sources := _installed(str(value.__module__))):
+            return [value.__module__, value.__qualname__, sources]
     elif dataclasses.is_dataclass(value) and _is_library(type(value)):
         fields = {
             f.name: part(getattr(value, f.name))
@@ -101,6 +106,18 @@ def _known(module: str) -> bool:
     # A user's own statistics.py or trace.py is not Python's.
     file = getattr(sys.modules.get(package), "__file__", None)
     return file is None or file.startswith(LIBRARY_FOLDERS)
+
+
+def _installed(module: str) -> str | None:
+    """A digest of an installed package's source files: too many to follow, name by name."""
+    file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None)
+    return _sources(Path(file)) if file and "site-packages" in Path(file).parts else None
+
+
+@functools.cache
+def _sources(file: Path) -> str:
+    files = sorted(file.parent.rglob("*.py")) if file.stem == "__init__" else [file]
+    return array_digest(*(np.frombuffer(path.read_bytes(), np.uint8) for path in files))
 
 
 def _is_library(code: Any) -> bool:
@@ -208,7 +225,9 @@ def _narrowed(found: dict[str, Any], names: set[str], within: tuple) -> dict[str
     """With each of the user's modules cut down to the members that the code names."""
     narrowed = dict(found)
     for name, value in found.items():
-        if isinstance(value, types.ModuleType) and not _known(value.__name__):
+        if isinstance(value, types.ModuleType) and not (
+            _known(value.__name__) or _installed(value.__name__)
+        ):
             members = {n: vars(value)[n] for n in sorted(names & vars(value).keys())}
             narrowed[name] = {} if value in within else _narrowed(members, names, (*within, value))
     return narrowed

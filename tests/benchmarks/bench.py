@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import importlib.util
+import itertools
 import json
 import subprocess
 import sys
 import tempfile
 import time
 import types
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated
@@ -70,7 +72,7 @@ def side_by_side(federation, names, model=None, batch=50, augment=False, rounds=
 def peers():
     """A FedAvg round of the CNN on every simulator."""
     absent = {"BlazeFL"} if importlib.util.find_spec("blazefl") is None else set()
-    absent |= set() if GPU else {"fedlib, compiled"}
+    absent |= {"JAX"} if GPU else {"JAX", "fedlib, compiled"}
     print("Left out:", ", ".join(sorted(absent)))
     names = [name for name in (*OURS, *PEERS) if name not in absent]
     counts = (10, 100, 1000) if GPU else (10, 100)
@@ -79,7 +81,7 @@ def peers():
 
 
 def untuned():
-    """Work that the engine was not tuned on, against the plain loop without a DataLoader."""
+    """Work that the engine was not tuned on, against both plain loops."""
     own = nn.Sequential(
         *(nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(32, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)),
@@ -99,8 +101,110 @@ def untuned():
         "augmentation": (usual, {"augment": True}),
         "digits": (fl.Federation("digits", Dirichlet(0.5)), {"rounds": 10}),
     }
-    names = ["fedlib", "plain loop, no DataLoader"]
+    names = ["fedlib", "plain loop", "plain loop, no DataLoader"]
     return pd.concat({k: side_by_side(f, names, **options) for k, (f, options) in cases.items()})
+
+
+def table_of(columns, sizes):
+    rng, owners = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    y = rng.integers(10, size=len(owners) + 200)
+    x = rng.normal(size=(len(y), columns)) + rng.normal(size=(10, columns))[y] / 3
+    return fl.Federation(fl.Dataset(x[200:], y[200:], x[:200], y[:200]), ById(owners))
+
+
+def small():
+    """An MLP on a table. The engine was tuned on the first five shapes, and not on the rest."""
+    uneven = (np.random.default_rng(0).lognormal(3.5, 0.9, 300).astype(int) + 2).tolist()
+    shapes = [(30, 64, [50] * 100, 10), (30, 64, [320] * 5, 32), (64, 200, [150] * 10, 50)]
+    shapes += [(192, 64, [100] * 20, 50), (784, 200, [50] * 100, 10)]
+    shapes += [
+        (12, 32, uneven, 16),
+        (100, 128, uneven[:40], 32),
+        (25, 200, [243, 235, 98, 160], 50),
+    ]
+    names, tables = ["fedlib", "plain loop, no DataLoader", "JAX"], {}
+    for columns, width, sizes, batch in shapes:
+        name = f"{columns} columns, width {width}, {len(sizes)} clients, batch {batch}"
+        model = fl.models.mlp(10, (columns,), width)
+        tables[name] = side_by_side(table_of(columns, sizes), names, model, batch, rounds=16)
+    own = nn.Sequential(
+        nn.Linear(40, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10)
+    )
+    even = [2 * (size // 2) for size in uneven[:40]]  # the plain loop cannot take a batch of one
+    tables["BatchNorm and dropout"] = side_by_side(
+        table_of(40, even), names[:2], own, 16, rounds=16
+    )
+    table = pd.concat(tables)
+    return table.assign(**{"round (s)": 1000 * table["round (s)"]}).rename(
+        columns={"round (s)": "round (ms)"}
+    )
+
+
+def stacked():
+    """The stacked back end against lanes: the gap between their losses, and their rounds."""
+    rows = {}
+    for model, clients in [("mlp", 100), ("small-cnn", 100), ("cnn", 100), ("cnn", 1000)][
+        : 4 if GPU else 1
+    ]:
+        federation, recipe = (
+            cifar(split=IID(), clients=clients),
+            fl.Recipe(model, 8, 1, precision="float32"),
+        )
+        exact = [
+            fl.train(federation, "fedprox", dataclasses.replace(recipe, rounds=2), stacked=s)
+            for s in (True, False)
+        ]
+        row = rows[model, clients] = {
+            "gap in loss": abs(exact[0].history - exact[1].history)["loss"].max()
+        }
+        for name, choice in (("stacked (s)", True), ("lanes (s)", False)):
+            row[name] = fl.train(
+                federation, "fedavg", fl.Recipe(model, 8, 1), stacked=choice
+            ).seconds.min()
+    return pd.DataFrame(rows).T
+
+
+def whole_calls():
+    """Each a second time in one process, start-up and scoring included."""
+    digits = fl.Federation("digits", fl.partition.Labels(2))
+    small_images = fl.Federation(
+        fl.Subset("cifar10", size=2500, test_size=1000, image_size=8), Dirichlet(0.3), 20
+    )
+    recipe, seconds = fl.Recipe("mlp:width=64"), {}
+    for _ in range(2):
+        with tempfile.TemporaryDirectory() as folder:
+            entry = (Path(folder, "mine.json"), small_images, recipe)
+            seconds["recommend, digits, MLP"] = timed(fl.recommend, digits, fl.Recipe("mlp"))
+            seconds["a catalogue entry, MLP"] = timed(fl.add_to_catalogue, *entry, results=folder)
+            few = fl.Federation(fl.Subset("cifar10", size=500), IID())
+            seconds["train, size=500, 5 rounds"] = timed(
+                fl.train, few, "fedavg", fl.Recipe(rounds=5, local_epochs=1)
+            )
+    return pd.Series(seconds, name="seconds").to_frame()
+
+
+def tables():
+    """Loading a million rows of 20 columns, as a clean file and as a continental spreadsheet's."""
+    rng, seconds = np.random.default_rng(0), {}
+    rows = pd.DataFrame(rng.normal(size=(10**6, 16)).round(3)).add_prefix("x")
+    rows = rows.assign(
+        **{name: rng.choice(list("pqrs"), 10**6) for name in ("a", "b", "client", "label")}
+    )
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        for name, dialect in {"clean": {}, "decimal commas": {"sep": ";", "decimal": ","}}.items():
+            rows.to_csv(path := Path(folder, "rows.csv"), index=False, **dialect)
+            seconds[name] = timed(fl.load, path)
+    return pd.Series(seconds, name="seconds").to_frame()
+
+
+def cudnn():
+    """The sparse ResNet-34 under each setting of cuDNN's two flags. Only a GPU has them."""
+    rows, usual = {}, dict(hardware.CUDNN)
+    for flags in itertools.product((True, False), repeat=2) if GPU else ():
+        hardware.CUDNN.update(zip(usual, flags, strict=True))
+        rows[str(hardware.CUDNN)] = resnet()["images a second"]
+    hardware.CUDNN.update(usual)
+    return pd.DataFrame(rows).T
 
 
 def algorithms():
@@ -222,6 +326,11 @@ def precision():
 PARTS = (
     peers,
     untuned,
+    small,
+    stacked,
+    whole_calls,
+    tables,
+    cudnn,
     algorithms,
     fingerprint,
     resnet,
@@ -238,7 +347,7 @@ def main(names: Annotated[list[str] | None, typer.Argument(help="By default all 
     print(f"{hardware.describe(DEVICE)}, {hardware.most_lanes(DEVICE)} lanes,", torch.__version__)
     for part in [parts[name] for name in names or parts]:
         print(f"\n{part.__name__}: {part.__doc__}", flush=True)
-        print(part().round(3).to_string(), flush=True)
+        print(part().to_string(float_format="{:.3g}".format), flush=True)
 
 
 if __name__ == "__main__":

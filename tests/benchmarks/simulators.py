@@ -151,12 +151,55 @@ def blazefl(work, tick):
     return server.model
 
 
+def jitted(work, tick):
+    """The yardstick for an MLP: a whole round written by hand in JAX, and compiled.
+
+    Clients are padded to the largest, and their batches are not shuffled.
+    """
+    import jax
+    import jax.numpy as jnp
+
+    def loss(w, x, y, real):
+        for weight, bias in zip(w[:-2:2], w[1:-2:2], strict=True):
+            x = jax.nn.relu(x @ weight.T + bias)
+        picked = jnp.take_along_axis(jax.nn.log_softmax(x @ w[-2].T + w[-1]), y[:, None], 1)
+        return -(picked[:, 0] * real).sum() / jnp.maximum(1, real.sum())
+
+    def step(w, batch):
+        return [a - RATE * g for a, g in zip(w, jax.grad(loss)(w, *batch), strict=True)], None
+
+    @jax.jit
+    def round_(w, data, shares):
+        trained = jax.lax.map(lambda client: jax.lax.scan(step, w, client)[0], data)
+        return [jnp.tensordot(shares, each, 1) for each in trained]
+
+    def padded(tensors):
+        whole = nn.utils.rnn.pad_sequence(list(tensors), batch_first=True)
+        spare = whole.new_zeros(len(whole), -whole.shape[1] % work.batch, *whole.shape[2:])
+        return jnp.array(
+            torch.cat([whole, spare], 1).unflatten(1, (-1, work.batch)).numpy(force=True)
+        )
+
+    xs, ys = zip(*work.shards, strict=True)
+    data = padded(xs), padded(ys), padded(torch.ones(len(y)) for y in ys)
+    w = [jnp.array(parameter.numpy(force=True)) for parameter in work.model.parameters()]
+    shares = data[2].sum((1, 2)) / data[2].sum()
+    tick()
+    for _ in range(work.rounds):
+        w = jax.block_until_ready(round_(w, data, shares))
+        tick()
+    for parameter, value in zip(work.model.parameters(), w, strict=True):
+        parameter.data = torch.tensor(value.tolist())
+    return work.model
+
+
 PEERS = {
     "plain loop": plain,
     "plain loop, no DataLoader": lambda *arguments: plain(*arguments, resident=True),
     "pfl": pfl,
     "pfl, bfloat16": lambda *arguments: pfl(*arguments, dtype=torch.bfloat16),
     "BlazeFL": blazefl,
+    "JAX": jitted,
 }
 OURS = {
     "fedlib": {},
@@ -185,9 +228,10 @@ def run_peer(work, name):
         marks.append(time.perf_counter())
 
     x, y, x_test, y_test = (tensor.to(work.device) for tensor in work.arrays)
-    x, x_test = (images.permute(0, 3, 1, 2).contiguous().float() for images in (x, x_test))
-    deviation, mean = torch.std_mean(x, (0, 2, 3), keepdim=True)
-    x, x_test = (x - mean) / deviation, (x_test - mean) / deviation
+    if x.dtype == torch.uint8:
+        x, x_test = (images.permute(0, 3, 1, 2).contiguous().float() for images in (x, x_test))
+        deviation, mean = torch.std_mean(x, (0, 2, 3), keepdim=True)
+        x, x_test = (x - mean) / deviation, (x_test - mean) / deviation
     work.shards = [(x[work.owners == k], y[work.owners == k]) for k in work.owners.unique()]
     work.model = as_usually_written(work.model).to(work.device)
     if work.augment:
@@ -211,7 +255,7 @@ if __name__ == "__main__":
     print(
         json.dumps(
             {
-                "round (s)": statistics.median(rounds[1:]),
+                "round (s)": statistics.median(rounds[1 + len(rounds) // 8 :]),
                 "whole call (s)": whole,
                 "accuracy": accuracy,
             }

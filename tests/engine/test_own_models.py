@@ -31,7 +31,8 @@ def train(model, federation=FLAT, **changes):
 def test_a_narrow_resnet_trains_without_avx512():
     code = """import fedlib as fl
 digits = fl.Federation(fl.Subset("digits", size=600, image_size=24), fl.partition.Dirichlet(0.5), 4)
-assert fl.train(digits, "fedavg", fl.Recipe("resnet18:4", 3, 2, precision="float32"), device="cpu").score > 0.15"""
+recipe = fl.Recipe("resnet18:4", 3, 2, precision="float32")
+assert fl.train(digits, "fedavg", recipe, device="cpu").score > 0.15"""
     subprocess.run(
         [sys.executable, "-c", code],
         env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"},

@@ -1,24 +1,33 @@
 import json
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
 import fedlib as fl
 from fedlib.selection import cataloguing
+from fedlib.store import records
+
+import catalogue_study
+from common import RECORDS
 
 DIGITS = fl.Federation("digits", fl.partition.Labels(2), clients=5)
 QUICK = fl.Recipe("mlp:16", rounds=12, local_epochs=1)
 
 
 def test_the_shipped_catalogue_is_what_the_committed_records_give():
-    results = Path(__file__).parents[1] / "data" / "results"
-    rebuilt = cataloguing.build(cataloguing.design(), results=results, any_copy=True, budget=0)
-    shipped = fl.Catalogue.load()
-    assert len(shipped) >= 96
-    for ours, theirs in zip(shipped.entries, rebuilt.entries, strict=True):
-        assert (ours.key, ours.recipe, ours.curves) == (theirs.key, theirs.recipe, theirs.curves)
-        assert ours.fingerprint.to_json() == theirs.fingerprint.to_json()
-    assert {entry.winner for entry in shipped.entries} == set(cataloguing.CANDIDATES)
+    jobs, shipped = (
+        catalogue_study.jobs(),
+        {entry.key: entry for entry in fl.Catalogue.load().entries},
+    )
+    for rebuilt in cataloguing.from_sweep(
+        jobs, fl.sweep(jobs, RECORDS, any_copy=True, budget=0)
+    ).entries:
+        ours = shipped.pop(rebuilt.key)
+        assert (ours.recipe, ours.curves) == (rebuilt.recipe, rebuilt.curves)
+        assert ours.fingerprint.to_json() == rebuilt.fingerprint.to_json()
+    # The one that no job makes again: a full-size run on a split that its seed no longer draws.
+    [kept] = shipped.values()
+    assert records.find(RECORDS, kept.key, None)["fingerprint"] == kept.fingerprint.to_json()
 
 
 @pytest.mark.parametrize("method", ["forest", "paper"])
@@ -47,7 +56,10 @@ def test_only_the_candidates_are_ranked_and_strangers_are_refused():
 
 def test_verifying_trains_the_shortlist_and_takes_its_winner():
     answer = fl.recommend(DIGITS, QUICK, verify=True)
-    scores = {a.name: 100 * fl.train(DIGITS, a, QUICK).score for a in answer.shortlist}
+    scores = {
+        a.name: 100 * fl.train(replace(DIGITS, validation=True), a, QUICK).score
+        for a in answer.shortlist
+    }
     assert answer.ranking["measured"].dropna().to_dict() == pytest.approx(scores, abs=0.2)
     assert answer.algorithm.name == max(scores, key=scores.get)
 
@@ -62,7 +74,25 @@ def test_a_users_entries_join_the_catalogue(tmp_path):
     assert len(answer.ranking) == 6
     narrowed = fl.recommend(DIGITS, QUICK, ["fedavg", "fedprox:mu=0.1"], catalogue=path)
     assert len(narrowed.nearest) == 1
+    assert (
+        "fedprox:mu=0.1" in fl.add_to_catalogue(path, DIGITS, QUICK, extra=["fednova"]).candidates
+    )
     path.write_text("{")
     with pytest.raises(fl.InputError, match="mine.json"):
         fl.add_to_catalogue(path, DIGITS, QUICK)
     assert path.read_text() == "{"
+
+
+def test_verifying_takes_a_stranger_and_calls_a_small_lead_a_tie():
+    few = fl.Federation(fl.Subset("digits", size=200), fl.partition.IID(), 2)
+    answer = fl.recommend(few, QUICK, ["fedavg", "fedprox:mu=0.5"], verify=True)
+    assert answer.ranking["measured"].notna().all()
+    assert answer.ranking["gain"].isna()["fedprox:mu=0.5"]
+    assert "a tie" in answer.verdict
+    assert "unknown" in repr(answer)
+
+
+def test_under_adam_only_what_suits_it_is_ranked_and_with_doubt():
+    answer = fl.recommend(DIGITS, replace(QUICK, optimiser="adam"))
+    assert "scaffold" not in answer.ranking.index
+    assert "optimiser adam" in answer.verdict

@@ -11,6 +11,7 @@ import torch
 
 import fedlib as fl
 from fedlib.data import readers
+from fedlib.store import identity
 from fedlib.store.files import data_folder, results_folder
 from fedlib.sweeps import local as sweeps
 
@@ -228,7 +229,7 @@ def test_an_edited_helper_misses_its_records_however_it_is_reached(way, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     top, inside = HELPERS[way]
-    body = f"class Mine(fl.FedAvg):\n def aggregate(s, server, mean, sums):\n  {inside}\n  return f(mean)"
+    body = f"class Mine(fl.FedAvg):\n def aggregate(s, _, mean, __):\n  {inside}; return f(mean)"
     found = []
     for factor in ("1.0", "1.0", "0.5"):
         (tmp_path / "helper.py").write_text(HELPER.replace("FACTOR", factor))
@@ -251,7 +252,7 @@ def test_models_with_hooks_and_recurrent_layers_keep_their_key():
 
 
 def test_a_job_subclasss_work_is_part_of_its_key():
-    source = "class Own(fl.Job):\n def work(s, a, b, result, c): super().work(a, b, result, c); result['x'] = {}"
+    source = "class Own(fl.Job):\n def work(s, a, b, r, c): super().work(a, b, r, c); r['x'] = {}"
     fl.sweep([fl.Job(DIGITS, "fedavg", QUICK)])
     for value in (1, 2):
         exec(source.format(value), cell := {"fl": fl})
@@ -307,3 +308,15 @@ def test_small_jobs_go_to_other_processes_too_and_give_the_same_records(tmp_path
     monkeypatch.setattr(sweeps.hardware, "most_lanes", lambda _: 2)
     assert fl.curves(fl.sweep(jobs, device="cpu"))["loss"].equals(fl.curves(expected)["loss"])
     assert len(here) < 4
+
+
+def test_an_installed_package_is_known_by_its_files(tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages" / "zoo").mkdir(parents=True)
+    (package / "__init__.py").write_text("def make(): pass")
+    monkeypatch.syspath_prepend(package.parent)
+    make, found = importlib.import_module("zoo").make, []
+    for text in ("a = 1", "a = 1", "a = 2"):
+        (package / "other.py").write_text(text)
+        identity._sources.cache_clear()
+        found.append(identity.describe(make))
+    assert found[0] == found[1] != found[2]

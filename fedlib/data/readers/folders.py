@@ -41,7 +41,8 @@ Tree = dict[str, dict[Path, Names]]  # for each split, each file's other folders
 def read(root: Path, images: list[Path], reading: Reading) -> Dataset:
     paths = {file: tuple(map(as_name, file.relative_to(root).parts[:-1])) for file in images}
     [only, *others] = {folders[0] for folders in paths.values()}
-    if not others and not splits_among([only]) and min(map(len, paths.values())) > 1:
+    wraps = not others and not splits_among([only]) and reading.layout != "clients"
+    if wraps and min(map(len, paths.values())) > 1:
         return read(root / images[0].relative_to(root).parts[0], images, reading)  # as unzipped
     tree, under_train = _splits(root, paths, reading.layout)
     if "train" not in tree:

@@ -105,7 +105,8 @@ def find(source: Any, present: Iterable[Any], wanted: Sequence[str], option: str
     found = next((by_key[key] for key in map(column_key, wanted) if key in by_key), None)
     if found is None and option:
         listed = ", ".join(map(str, list(by_key.values())[:40]))
-        raise InputError(f"{source} has no {wanted[0]!r} for {option}; it has {listed}")
+        hint = f" (`{option}` names it)" if option.endswith("column") else f" for {option}"
+        raise InputError(f"{source} has no {wanted[0]!r}{hint}; it has {listed}")
     return found
 
 
@@ -122,7 +123,7 @@ def find_clients(source: Any, present: Iterable[Any], reading: Reading, needed: 
 def assemble(source: Any, parts: dict[str, Any], class_names: Any = None) -> Dataset:
     """The data set of these splits, each (x, y, clients)."""
     if "train" not in parts:
-        raise InputError(f"{source} has a test split but nothing to train on")
+        raise InputError(f"{source} has nothing to train on")
     (x, y, clients), (x_test, y_test, owners) = parts["train"], parts.get("test", [None] * 3)
     others = {"test_clients": owners, "validation": parts.get("validation"), "copy": False}
     return Dataset(x, y, x_test, y_test, class_names=class_names, clients=clients, **others)

@@ -71,6 +71,8 @@ def read_sheet(file: Path, expected: Sequence[str]) -> pd.DataFrame:
     grid = grids[fitting[0]] if fitting else next(iter(grids.values()))
     row = header(grid)[1]
     names, body = grid.iloc[row], grid.iloc[row + 1 :].dropna(how="all")
+    if body.empty:
+        raise InputError(f"{file} has a header, and no rows under it")
     for place in names.index[names.isna()]:
         if 0 < body[place].count() < len(body) / 2:
             line = body[place].first_valid_index() + 1

@@ -69,6 +69,7 @@ def from_frames(root: Any, given: dict[Any, tuple], reading: Reading) -> Dataset
         raise InputError(f"{root} has a test split but nothing to train on")
     x, about = _joined(features), pd.concat(roles, ignore_index=True)
     x.attrs = next(iter(features.values())).attrs | {"client_column": owner_column, "typed": True}
+    x.attrs["reordered"] = list(x) != sorted(x, key=cells.column_key)
     x.attrs["left_out"] = dict.fromkeys(reading.ignore, "it is in `ignore`")
 
     y, owners = (

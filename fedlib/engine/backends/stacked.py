@@ -7,46 +7,26 @@ held against the lane's, on random terms and ragged batches, and what differs ru
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.func import vmap
 
 from fedlib.algorithms.context import Client, Server, Terms
 from fedlib.engine.backends.base import Steps, to_the_end
+from fedlib.engine.backends.lending import PlainCrossEntropy, lending
 from fedlib.engine.feed import Draw, torch_seed
-from fedlib.engine.step import Drawn, Lane, Upload, Work, kind_of, update
-from fedlib.replica import Replica, Snapshot
+from fedlib.engine.optimisers import update
+from fedlib.engine.plan import Work
+from fedlib.engine.step import Drawn, Lane, Upload, kind_of
+from fedlib.replica import Snapshot
 from fedlib.trained import logits_in
 
 WORTH_STACKING = 3  # clients in the average step: a stacked step costs about as much as theirs
-
-
-class Together(nn.ModuleList):
-    """Several models, so that `functional_call` can lend weights to all of them for one call."""
-
-    def forward(self, call: Callable[[], Tensor]) -> Tensor:
-        return call()
-
-
-class PlainCrossEntropy(TorchFunctionMode):
-    """vmap's own rule takes twenty operators, for options that are seldom used."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        usual = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0}
-        if function is F.cross_entropy and args[0].ndim == 2 and args[1].shape == (1,):
-            options = {name: value for name, value in kwargs.items() if value is not None}
-            if options.keys() == usual.keys() and options == usual:
-                return -args[0].log_softmax(1).gather(1, args[1][:, None]).view(())
-        return function(*args, **kwargs or {})
 
 
 class Stack(Lane):
@@ -244,7 +224,7 @@ class Stack(Lane):
             return algorithm.loss(self.replica.model, x, y[None], terms)
 
         def losses_of_client(values: list, rows: Terms, x: Tensor, y: Tensor) -> Tensor:
-            return _lending(replicas, values, lambda: vmap(partial(loss, rows | fixed))(x, y))
+            return lending(replicas, values, lambda: vmap(partial(loss, rows | fixed))(x, y))
 
         def correct(gradient: Tensor, weights: Tensor, rows: Terms) -> Tensor:
             corrected = algorithm.correct(gradient, weights, rows | fixed)
@@ -282,7 +262,7 @@ class Stack(Lane):
         self.replica.train(False)
 
         def answers(batch: Tensor, values: list[Tensor]) -> Tensor:
-            return _lending(
+            return lending(
                 [self.replica],
                 [values],
                 lambda: logits_in(self.replica.model(batch), self.feed.classes),
@@ -292,15 +272,3 @@ class Stack(Lane):
             batches = (self.test_input(batch, transform) for batch in x)
             views = self.replica.views(models.weights)
             return torch.cat([vmap(partial(answers, b))(views).float() for b in batches], 1)
-
-
-def _lending(
-    replicas: list[Replica], values: list[list[Tensor]], call: Callable[[], Tensor]
-) -> Tensor:
-    """What `call` gives while the replicas' parameters have these values."""
-    named = {
-        f"{place}.{name}": value
-        for place, replica in enumerate(replicas)
-        for name, value in zip(replica.named, values[place], strict=True)
-    }
-    return functional_call(Together(replica.model for replica in replicas), named, call)
