@@ -21,7 +21,7 @@ from fedlib.engine.watching import SafeConvolutions
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 from fedlib.replica import Replica, Snapshot, slices_of
-from fedlib.store.identity import describe, digest
+from fedlib.store.identity import state_of
 
 # Measured on a CPU, in the bytes that one client's step touches: docs/performance.md has the table.
 REPLAYED_UP_TO = 6 * 2**20
@@ -182,7 +182,7 @@ class Trial:
         generators = pickle.dumps((random.getstate(), np.random.get_state()))  # noqa: NPY002
         own = [m for m in replica.model.modules() if not _is_torchs(m)]
         attributes = [{k: v for k, v in vars(m).items() if k not in TORCH_OWN} for m in own]
-        code = digest(describe([self.work.algorithm, list(map(type, own)), attributes]))
+        code = state_of([self.work.algorithm, list(map(type, own)), attributes])
         return [generators, code, [buffer.data_ptr() for buffer in replica.buffers()]]
 
     def findings(self) -> tuple[Plan, Needs]:

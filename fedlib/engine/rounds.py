@@ -15,7 +15,7 @@ from fedlib.engine.feed import Draw, torch_seed
 from fedlib.engine.simulation import Simulation
 from fedlib.engine.step import Lane, Upload
 from fedlib.replica import Snapshot, check_flat
-from fedlib.store.identity import describe
+from fedlib.store.identity import state_of
 
 
 def train_round(
@@ -113,12 +113,12 @@ def _aggregate(
         mean, counters = personal.put(unsent, mean, counters)
     server.buffers, server.counters, weights = mean.buffers, counters, mean.weights
     if overrides(algorithm, "aggregate"):
-        seed, code = torch_seed(simulation.seed, Draw.SERVER, server.round), describe(algorithm)
+        seed, code = torch_seed(simulation.seed, Draw.SERVER, server.round), state_of(algorithm)
         with hardware.drawing_from(torch.Generator(simulation.device).manual_seed(seed)):
             weights = check_flat(
                 "aggregate", algorithm.aggregate(server, mean.weights, sums), weights
             )
-        if describe(algorithm) != code:  # it keeps values in Python, which a replay would miss
+        if state_of(algorithm) != code:  # it keeps values in Python, which a replay would miss
             for lane in simulation.backend.lanes:
                 lane.graphs = None
     server.weights = weights

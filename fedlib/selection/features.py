@@ -26,6 +26,7 @@ def features(fingerprint: Fingerprint, recipe: Settings) -> dict[str, float]:
         "clients a round": math.log(max(1, recipe["participation"] * len(sizes))),
         "local training a round": math.log(reach),
         "training in all": math.log(reach * recipe["rounds"]),
+        "size of clients": math.log(sizes.mean()),
         "inequality of sizes": sizes.std() / sizes.mean(),
         "accuracy of single clients": means[0] / full,
         "accuracy of half the clients": means[half] / full,

@@ -15,7 +15,8 @@ from fedlib.selection.features import Settings, features, traits
 from fedlib.selection.fingerprints import Fingerprint, similarity
 
 TREES = 300
-RANGE_LEVEL = 0.1
+# Set so that the ranges hold about 80% of the gains in groups held out from the catalogue.
+RANGE_LEVEL, WIDENING = 0.12, 0.15
 TIE_POINTS = 0.5
 TIE_CHANCE = 0.35
 LEFT_ON_THE_TABLE = 0.25  # points that a shortlist may be expected to miss
@@ -68,7 +69,7 @@ class Vote(ABC):
         later = (self.gains_ - (early[:, 1:] - early[:, :1])).clip(-REGRET_CAP, REGRET_CAP)
         return self.weights(fingerprint, recipe) @ later
 
-    def bounds(self, weights: np.ndarray) -> np.ndarray:
+    def bounds(self, weights: np.ndarray, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
         """The ends of each candidate's 80% range. One entry's vote gives none."""
         return np.full((2, len(self.candidates_)), np.nan)
 
@@ -90,7 +91,7 @@ class Vote(ABC):
         while len(shortlist) < least or missed(shortlist) > LEFT_ON_THE_TABLE:
             others = (place for place in order if place not in shortlist)
             shortlist.append(min(others, key=lambda place: missed([*shortlist, place])))
-        low, high = self.bounds(weights)
+        low, high = self.bounds(weights, fingerprint, recipe)
         columns = {"gain": expected, "low": low, "high": high, "tied": tied}
         columns["shortlisted"] = np.isin(np.arange(len(order)), shortlist)
         return pd.DataFrame(columns, pd.Index(self.candidates_, name="algorithm")).iloc[order]
@@ -162,11 +163,17 @@ class Selector(Vote):
         )
         return (shared / shared.sum(0)).mean(1)
 
-    def bounds(self, weights: np.ndarray) -> np.ndarray:
-        levels = (RANGE_LEVEL, 1 - RANGE_LEVEL)
-        return np.quantile(
-            self.gains_.to_numpy(), levels, axis=0, weights=weights, method="inverted_cdf"
-        )
+    def distance(self, fingerprint: Fingerprint, recipe: Settings) -> float:
+        """To the nearest entry, in the features' deviations."""
+        query, view = self._place(fingerprint, recipe)
+        return np.linalg.norm((view.known - list(query.values())) / view.unit, axis=1).min()
+
+    def bounds(self, weights: np.ndarray, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
+        """The voters' quantiles, pushed apart the further the query lies from them all."""
+        levels, gains = (RANGE_LEVEL, 1 - RANGE_LEVEL), self.gains_.to_numpy()
+        low, high = np.quantile(gains, levels, axis=0, weights=weights, method="inverted_cdf")
+        pad = WIDENING * max(0, self.distance(fingerprint, recipe) - 1) * (high - low)
+        return np.clip([low - pad, high + pad], -100, 100)
 
     def doubts(self, fingerprint: Fingerprint, recipe: Settings) -> list[str]:
         doubts = [
@@ -180,8 +187,7 @@ class Selector(Vote):
                 doubts.append(
                     f"{name} is far {'lower' if value < low else 'higher'} than in any entry"
                 )
-        nearest = np.linalg.norm((view.known - list(query.values())) / view.unit, axis=1).min()
-        if not doubts and nearest > view.loneliest:
+        if not doubts and self.distance(fingerprint, recipe) > view.loneliest:
             doubts.append("it lies further from every entry than any entry does from the rest")
         return doubts
 

@@ -63,6 +63,14 @@ def describe(value: Any, seen: dict[int, tuple[Any, Any]] | None = None) -> Any:
     return seen[id(value)][1]
 
 
+def state_of(value: Any) -> object:
+    """Equal to an earlier one only if all that the value reaches is known to be the same."""
+    try:
+        return digest(describe(value))
+    except Exception:
+        return object()
+
+
 def _describe(value: Any, part: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple | dict | set) and not _is_library(type(value)):
         plain = next(kind for kind in (list, tuple, dict, set) if isinstance(value, kind))
@@ -86,8 +94,8 @@ def _describe(value: Any, part: Callable[[Any], Any]) -> Any:
     if isinstance(value, type | types.FunctionType):
         if _is_library(value):
             return [value.__module__, value.__qualname__]
-        if "<" not in value.__qualname__ and (sources := _installed(str(value.__module__))):
-            return [value.__module__, value.__qualname__, sources]
+        if sources := _installed(str(value.__module__)):
+            return [value.__module__, value.__qualname__, sources, part(_own_closure(value))]
     elif dataclasses.is_dataclass(value) and _is_library(type(value)):
         fields = {
             f.name: part(getattr(value, f.name))
@@ -118,6 +126,16 @@ def _installed(module: str) -> str | None:
 def _sources(file: Path) -> str:
     files = sorted(file.parent.rglob("*.py")) if file.stem == "__init__" else [file]
     return array_digest(*(np.frombuffer(path.read_bytes(), np.uint8) for path in files))
+
+
+def _own_closure(code: Any) -> list[Any]:
+    """The user's functions and the numbers that an installed package's function was made from."""
+    held = [
+        cell.cell_contents
+        for cell in getattr(code, "__closure__", None) or ()
+        if "empty" not in repr(cell)
+    ]
+    return [value for value in held if isinstance(value, types.FunctionType | int | float | str)]
 
 
 def _is_library(code: Any) -> bool:
@@ -172,7 +190,9 @@ def _ingredients(value: Any) -> Any:
         }
     shown = re.sub(r"(?<=of type object) at 0x\w+", "", repr(value))  # as in torch.relu's
     if re.search(r"0x\w+|\.\.\.", shown) or not _is_library(type(value)):
-        with contextlib.suppress(TypeError):  # what pickle would store; a lock has no such state
+        with contextlib.suppress(
+            TypeError, RuntimeError
+        ):  # what pickle would store; a lock has no such state
             return type(value), value.__reduce_ex__(4)[1:3]
     return re.sub(r"0x\w{6,}", "", shown)
 
