@@ -25,7 +25,7 @@ def listed(items):
 
 def points(table, digits=1):
     """Rounded for reading, without a negative zero."""
-    return table.round(digits) + 0
+    return table.round(digits).replace(-0.0, 0.0)
 
 
 class NotRecorded(Exception):

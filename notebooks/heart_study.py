@@ -40,7 +40,7 @@ class Summary(fl.Job):
     pinned = True
 
     def specification(self):
-        return super().specification() | {"method": [self.method, 1]}
+        return super().specification() | {"method": [self.method, 2]}
 
     def work(self, simulation, path, result, progress):
         rows = heart_rows(data_folder() / "heart")
@@ -89,7 +89,8 @@ def as_flamby(rows, seed):
     one_scale = (x - x[~held].mean(0)) / x[~held].std(0, ddof=1)
 
     def accuracy(x, pooled, **settings):
-        data = fl.Dataset(x[~held], y[~held], x[held], y[held], clients=owners[~held])
+        # FLamby's pooled test set is on the pooled scale, whatever scale the model was trained on.
+        data = fl.Dataset(x[~held], y[~held], one_scale[held], y[held], clients=owners[~held])
         plain = {
             "batch_size": 4,
             "learning_rate": 0.001,

@@ -97,7 +97,7 @@ def match_and_transfer(similar, checked):
         left.axline((1, 1), slope=1, color="grey", linewidth=0.8)
         left.set(title="The match: F3 belongs below the line, F4 above", xlim=span, ylim=span)
         left.set(xlabel="similarity to F1 (Dirichlet)", ylabel="similarity to F2 (labels)")
-        left.legend(loc="lower left", fontsize=8)
+        left.legend(loc="lower right", fontsize=8)
         styles = [
             ("regret", "the paper's selector", "#BB5566"),
             ("regret of FedAvg", "always FedAvg", "#333333"),

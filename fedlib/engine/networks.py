@@ -153,3 +153,7 @@ def layers_as_called(model: nn.Module, x: Tensor) -> dict[str, nn.Module]:
         (n, m) for n, m in model.named_modules() if [*m.parameters(False), *m.buffers(False)]
     ]
     return dict(sorted(holders, key=lambda pair: last_call.get(pair[0], -1)))
+
+
+def convolves(model: nn.Module) -> bool:
+    return any(parameter.ndim > 3 for parameter in model.parameters())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedlib.algorithms.base import FedAvg, overrides
 from fedlib.algorithms.context import Client, Server
-from fedlib.engine import hardware
+from fedlib.engine import hardware, networks
 from fedlib.engine.backends.base import to_the_end
 from fedlib.engine.feed import Feed
 from fedlib.engine.plan import Plan, Work
@@ -25,7 +25,8 @@ from fedlib.store.identity import state_of
 
 # Measured on a CPU, in the bytes that one client's step touches: docs/performance.md has the table.
 REPLAYED_UP_TO = 6 * 2**20
-STACK_BYTES = {"cpu": 12 * 2**20, "cuda": 8 * 2**30}
+STACK_BYTES = {"cpu": 6 * 2**20, "cuda": 8 * 2**30}
+STACKED_UP_TO = 4 * 2**20
 LEAST_STACK, MOST_STACK = 6, 128
 PACKED_FROM_STEPS = 4  # a client's, to repay turning its weights channels-last and back
 
@@ -59,7 +60,7 @@ def probe(
         feed.recipe.precision,
         len(feed.shape) == 3,
     )
-    convolves = any(parameter.ndim > 3 for parameter in model.parameters())
+    convolves = networks.convolves(model)
     mixed = [precision == "bfloat16"]
     if precision == "auto" and images and hardware.has_bfloat16(feed.device):
         mixed.insert(0, True)
@@ -81,12 +82,7 @@ def probe(
             work = Work(model, algorithm, feed, plan)
             plan = replace(plan, captured=pure and small and _replays_exactly(work))
     stack = min(STACK_BYTES[feed.device.type] // needs.step, MOST_STACK, len(feed.indices))
-    pays = (
-        on_cpu
-        and not convolves
-        and not plan.mixed
-        and STACK_BYTES["cpu"] >= LEAST_STACK * needs.step
-    )
+    pays = on_cpu and not convolves and not plan.mixed and needs.step <= STACKED_UP_TO
     can = plan.captured if on_cpu and stacked is None else pure
     can &= not (
         plan.random or plan.guarded or list(model.buffers()) or overrides(algorithm, "gradient")

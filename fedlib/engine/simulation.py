@@ -27,7 +27,7 @@ from fedlib.recipe import Recipe
 from fedlib.replica import Replica
 
 COMPILE_FROM_STEPS = 500_000  # on a GPU, about where a faster step repays half a minute
-THREADS_FROM_BYTES = 2**20  # in a smaller step, threads would only queue for the interpreter
+THREADS_FROM_BYTES = 2 * 2**20  # in a smaller step, threads only queue for the interpreter
 MEMORY_SHARE = 0.8
 
 
@@ -134,6 +134,7 @@ class Simulation:
             free -= trained * kept
         check_step_fits(lane := needs.lane * plan.stack, free)
         light = not on_gpu and needs.step * min(plan.stack, cohort) < THREADS_FROM_BYTES
+        light &= not networks.convolves(self.model)
         wanted = using.lanes or (1 if light else hardware.most_lanes(self.device))
         work, count = (
             Work(self.model, self.algorithm, self.feed, plan, self.seed),

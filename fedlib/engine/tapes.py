@@ -40,6 +40,12 @@ def _fixed(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
+def _are_views(results: list, arguments: list) -> bool:
+    """Judged by their memory: some operators give a view or a copy as the need is."""
+    homes = {a.untyped_storage().data_ptr() for a in arguments[:1] if isinstance(a, Tensor)}
+    return all(t is not None and t.untyped_storage().data_ptr() in homes for t in results)
+
+
 def _copy_results(operator: Any, targets: list, *args: Any, **kwargs: Any) -> None:
     results = operator(*args, **kwargs)
     for target, result in zip(
@@ -70,14 +76,11 @@ class Tape(Watch):
             self.replayable = False
         elif operator is aten.lift_fresh.default:
             self.calls.append(functools.partial(made[0].copy_, result.clone()))
-        elif (
-            torch.Tag.inplace_view in tags
-            or operator.is_view
-            or operator is aten._unsafe_view.default
-        ):
-            pass
         elif operator._schema.is_mutable:
-            self.calls.append(functools.partial(operator._op, *given, **named))
+            if torch.Tag.inplace_view not in tags:
+                self.calls.append(functools.partial(operator._op, *given, **named))
+        elif _are_views(made, given):
+            pass
         else:
             self.bytes += sum(t.nbytes for t in made if t is not None)
             self.calls.append(self._into(made, operator, given, named))

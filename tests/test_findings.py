@@ -1,0 +1,169 @@
+"""Each figure that a notebook or the README quotes is derived here from the records, afresh."""
+
+import json
+from dataclasses import replace
+
+import matplotlib
+import pytest
+import torch
+
+import fedlib as fl
+from fedlib.partition import IID, ClientDirichlet, Dirichlet, Labels
+
+import common
+import kernel_study as kernels
+import selection_study as paper
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "output_folder", lambda *_: tmp_path)
+    with matplotlib.rc_context():
+        yield common.Study()
+
+
+def says(page, *phrases):
+    if page == "README":
+        text = (common.ROOT / "README.md").read_text(encoding="utf-8")
+    else:
+        cells = json.loads(next(common.ROOT.glob(f"notebooks/{page}*.ipynb")).read_bytes())["cells"]
+        text = "\n".join(
+            "".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown"
+        )
+    assert [phrase for phrase in phrases if phrase not in text.replace("−", "-")] == []
+
+
+def test_01(study):
+    f1, f2, f3, f4 = paper.sizes_and_skew(
+        paper.counts_of(study.sweep(paper.training_jobs("study")))
+    )["skew (%)"]
+    says("01", f"a skew of {f1}% and {f3}%, and the label splits {f2}% and {f4}%")
+
+
+def test_02(study):
+    runs = study.sweep(paper.training_jobs("study"))
+    means, winners = (
+        paper.scores(runs).groupby(["recipe", "federation"]).mean(),
+        paper.winners(runs),
+    )
+    assert set(winners.loc["default"].stack()) == {"feddyn", "tie", ""}
+    assert means.loc["momentum"].idxmax(axis=1).tolist() == ["feddyn", "fedrs", "fedrs", "fedrs"]
+    assert means.loc["default"].idxmin(axis=1)[["F2", "F4"]].tolist() == ["fedrs", "fedrs"]
+    lead = means["fedrs"] - means["fedavg"]
+    says(
+        "02",
+        f"by {lead['momentum', 'F4']:.1f} points over FedAvg on F4",
+        f"{-lead['default', 'F2']:.1f} points behind FedAvg on F2",
+    )
+    label, noise, quantity, scaled = paper.against_niid_bench(
+        study.sweep(paper.niid_bench_jobs("study"))
+    )["difference"]
+    says("02", f"{noise} and {quantity} points for the first two, and {label} for label skew")
+    says("README", f"{-label} points under")
+    assert 1 - scaled / label == pytest.approx(1 / 3, abs=0.05)
+
+
+def test_03(study):
+    jobs = [job for job in paper.fingerprint_jobs("study", only="default") if job.seed == 0]
+    rounds, tau = (
+        paper.settling(study, jobs, "rounds", [1, 2, 5, 10, 15]),
+        paper.settling(study, jobs, "max_subsets", [3, 10, 30, 252]),
+    )
+    [settled], found = set(rounds.loc[10].round(2)), study.sweep(jobs)["fingerprint"]
+    says(
+        "03",
+        f"round 15 is {settled} for both",
+        f"is at least {tau.loc[30].min():.2f}",
+        f"similarity to F2 is {fl.similarity(*found[:2]):.2f}",
+        f"at {min(rounds.min(axis=None), tau.min(axis=None)):.2f}, is far above",
+    )
+    assert [f.variances.argmax() == 0 for f in found] == [True, False, True, False]
+
+
+def test_04(study):
+    runs, similar = (
+        study.sweep(paper.training_jobs("study")),
+        paper.similarities(study.sweep(paper.fingerprint_jobs("study"))),
+    )
+    checked, by_best = paper.transfer(similar, runs), paper.transfer(similar, runs, "best")
+    for recipe, rows in checked.groupby("recipe"):
+        matches, transfers = similar["matched"][recipe].sum(), (rows["regret"] == 0).sum()
+        assert transfers == (by_best["regret"][recipe] == 0).sum()
+        regrets = f"{rows['regret'].mean():.1f} points against FedAvg's {rows['regret of FedAvg'].mean():.1f}"
+        says(
+            "04",
+            f"{recipe} recipe** the match held for {matches} of 6",
+            f"{transfers} of 6, with a mean regret of {regrets}",
+        )
+        says("README", f"| {matches} of 6 | {transfers} of 6 |")
+    margins = (similar["F1"] - similar["F2"])["default"].abs()
+    other = paper.similarities(
+        study.sweep(paper.fingerprint_jobs("study", ClientDirichlet, "default"))
+    )
+    says(
+        "04",
+        f"by {margins.min():.2f} to {margins.max():.2f}, and for {other['matched'].sum()} of 6 with the other",
+    )
+    says("04", f"One wrong match cost {checked['regret'].max():.0f} points")
+    assert set(checked["its winner"]["default"]) == {"feddyn"}
+
+
+def test_05():
+    with torch.device("meta"):
+        networks = {
+            "plain": (plain := fl.models.resnet34(100)),
+            "sparse": fl.kernels.sparsify(plain),
+        }
+    small, large = kernels.arithmetic(networks)["parameters (millions)"]
+    says("05", f"{large / small:.1f} times its parameters")
+    narrow = fl.models.resnet18(10, width=16)
+    small, large = (
+        kernels.radius(kernels.receptive_field(n)) for n in (narrow, fl.kernels.sparsify(narrow))
+    )
+    assert large > 1.5 * small
+
+
+def test_06(study):
+    plan = kernels.experiment("small")
+    plan = plan.at_best_rate(study.sweep(plan.tuning()))
+    sweeps = [study.sweep(jobs) for jobs in (plan.pairs(), plan.controls(), plan.longer())]
+    effects, both = (
+        kernels.effects(*sweeps),
+        kernels.short_and_long(*sweeps).groupby(["algorithm", "rounds"]).mean(),
+    )
+    (gain, low, high), gains, plain = effects.iloc[0], both["gain"], both["3×3"]
+    trained, untrained = (
+        kernels.centre_over_arms(kernels.taps(study, plan)[k]) for k in ("trained", "untrained")
+    )
+    says(
+        "06",
+        f"{gain:+.1f} points over the twelve pairs, with a 95% interval of {low:+.1f} to {high:+.1f}",
+        f"HarmoFL rises from {plain['harmofl', 25]:.1f} to {plain['harmofl', 100]:.1f}",
+        f"goes from {gains['fedavg', 25]:.1f} to {gains['fedavg', 100]:.1f} points",
+        f"HarmoFL's from {gains['harmofl', 25]:.1f} to {gains['harmofl', 100]:.1f}",
+        f"It does {-effects['gain'].iloc[-1]:.1f} points better",
+        f"{trained:.2f} times as heavy as the arms after training, and {untrained:.2f} times before",
+    )
+    says("README", f"{gain:+.1f} points over twelve pairs (95% interval {low:+.1f} to {high:+.1f})")
+    assert (effects["low"] * effects["high"] < 0).all()
+    assert (kernels.beside_the_paper(sweeps[0])["ours", "gain"] > 0).sum() == 5
+    if set(kernels.full_size(study)["seeds"]) != {"no record"}:
+        pytest.fail("there are full-size pairs now: say what they show, in 06 and in the README")
+
+
+def test_the_live_cases_and_the_changes_that_they_invite():
+    def taken(split, clients=10, seed=0):
+        return fl.fingerprint(
+            fl.Federation("digits", split, clients, seed), fl.Recipe("mlp"), seed=seed
+        )
+
+    assert 10 * taken(IID(), 5).variances.sum() < taken(Labels(3), 5).variances.sum()
+    query = taken(Labels(2), seed=1)
+    assert fl.similarity(query, taken(Labels(2))) > fl.similarity(query, taken(Dirichlet(0.5)))
+    digits, quick = fl.Federation("digits", Labels(2)), fl.Recipe("mlp", rounds=15)
+    for algorithm in paper.ALGORITHMS:
+        one, two = (
+            fl.train(f, algorithm, quick).score
+            for f in (replace(digits, partition=Labels(1)), digits)
+        )
+        assert one < two
