@@ -211,3 +211,8 @@ def regrets(runs, recommended):
         }
         rows.append(grid["score"].max() - pd.Series(scores))
     return pd.DataFrame(rows)
+
+
+def by_data_set(regrets, runs):
+    names = runs.groupby("case")["data"].first().str.replace(r" \(\d+\)|,.*", "", regex=True)
+    return regrets.groupby(names).mean().T

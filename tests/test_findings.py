@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import matplotlib
+import pandas as pd
 import pytest
 import torch
 
@@ -89,12 +90,10 @@ def test_04(study):
     for recipe, rows in checked.groupby("recipe"):
         matches, transfers = similar["matched"][recipe].sum(), (rows["regret"] == 0).sum()
         assert transfers == (by_best["regret"][recipe] == 0).sum()
-        regrets = f"{rows['regret'].mean():.1f} points against FedAvg's {rows['regret of FedAvg'].mean():.1f}"
-        says(
-            "04",
-            f"{recipe} recipe** the match held for {matches} of 6",
-            f"{transfers} of 6, with a mean regret of {regrets}",
-        )
+        ours, fedavg = rows[["regret", "regret of FedAvg"]].mean()
+        says("04", f"{recipe} recipe** the match held for {matches} of 6")
+        says("04", f"{transfers} of 6, with a mean regret of {ours:.1f} points against FedAvg's")
+        says("04", f"{ours:.1f} points against FedAvg's {fedavg:.1f}")
         says("README", f"| {matches} of 6 | {transfers} of 6 |")
     margins = (similar["F1"] - similar["F2"])["default"].abs()
     other = paper.similarities(
@@ -102,7 +101,8 @@ def test_04(study):
     )
     says(
         "04",
-        f"by {margins.min():.2f} to {margins.max():.2f}, and for {other['matched'].sum()} of 6 with the other",
+        f"by {margins.min():.2f} to {margins.max():.2f}",
+        f"and for {other['matched'].sum()} of 6 with the other",
     )
     says("04", f"One wrong match cost {checked['regret'].max():.0f} points")
     assert set(checked["its winner"]["default"]) == {"feddyn"}
@@ -137,18 +137,90 @@ def test_06(study):
     )
     says(
         "06",
-        f"{gain:+.1f} points over the twelve pairs, with a 95% interval of {low:+.1f} to {high:+.1f}",
+        f"{gain:+.1f} points over the twelve pairs",
+        f"with a 95% interval of {low:+.1f} to {high:+.1f}",
         f"HarmoFL rises from {plain['harmofl', 25]:.1f} to {plain['harmofl', 100]:.1f}",
         f"goes from {gains['fedavg', 25]:.1f} to {gains['fedavg', 100]:.1f} points",
         f"HarmoFL's from {gains['harmofl', 25]:.1f} to {gains['harmofl', 100]:.1f}",
         f"It does {-effects['gain'].iloc[-1]:.1f} points better",
-        f"{trained:.2f} times as heavy as the arms after training, and {untrained:.2f} times before",
+        f"{trained:.2f} times as heavy as the arms after training",
+        f"and {untrained:.2f} times before",
     )
     says("README", f"{gain:+.1f} points over twelve pairs (95% interval {low:+.1f} to {high:+.1f})")
     assert (effects["low"] * effects["high"] < 0).all()
     assert (kernels.beside_the_paper(sweeps[0])["ours", "gain"] > 0).sum() == 5
     if set(kernels.full_size(study)["seeds"]) != {"no record"}:
         pytest.fail("there are full-size pairs now: say what they show, in 06 and in the README")
+
+
+def test_07(study):
+    catalogue, cases = fl.Catalogue.load(), search_study.strangers()
+    runs, judged = study.sweep(search_study.jobs(cases)), judging.held_out(catalogue)
+    by_group = pd.concat(rows.groupby("group")["covered"].mean() for rows in judged.values())
+    by_size = judging.mean_regrets(judging.at_full_size(catalogue, judged["unseen data set"]))
+    judged["strangers"] = judging.judge(catalogue, search_study.as_entries(cases, runs))
+    means, honesty = judging.mean_regrets(judged), judging.honesty(judged)
+    ours, theirs, covered = (
+        means.loc["our selector"],
+        means.loc["paper's selector"],
+        honesty.iloc[:, 0],
+    )
+    fedavg, tuned, perfect, _, optuna, search = search_study.regrets(
+        runs, judged["strangers"]["pick"]
+    ).mean()
+    says(
+        "07",
+        f"There are {len(catalogue)}:",
+        "{:.1f} points on an unseen data set, {:.1f} on an unseen kind of skew and {:.1f}".format(
+            *ours
+        ),
+        "the paper's loses {:.1f}, {:.1f} and {:.1f}".format(*theirs),
+        f"It loses {ours['strangers']:.1f} points, which is better than the paper's {theirs['strangers']:.1f}",
+        f"best on average, at {means['strangers']['best on average']:.1f}",
+        "the regret is {0:.1f} points. With the 275 small entries alone it is {2:.1f}".format(
+            *by_size.iloc[-1]
+        ),
+        f"another data set only, it is {by_size.iloc[-1, 1]:.1f}",
+        f"hold {covered[:3].min():.0f}% to {covered[:3].max():.0f}% of the gains",
+        f"from {by_group['labels']:.0%}, with all label skews hidden, to {by_group.max():.0%}",
+        f"they hold only {covered['strangers']:.0f}%",
+        f"its best is {honesty.iloc[-1, -1]:.1f} points",
+        f"gains {fedavg - perfect:.1f} points on FedAvg, but FedAvg gains {fedavg - tuned:.1f} of those",
+        f"It loses {search:.1f} points, and Optuna {optuna:.1f}",
+        f"plain FedAvg loses {fedavg:.1f}",
+    )
+    assert not judged["strangers"]["doubted"].any()
+    says(
+        "README",
+        f"loses {theirs.iloc[0]:.1f} points, and ours {ours.iloc[0]:.1f}",
+        f"{theirs['strangers']:.1f} and {ours['strangers']:.1f}",
+        f"{fedavg - tuned:.1f} of the {fedavg - perfect:.1f} points",
+        f"ends {search:.1f} points",
+        f"FedAvg is {fedavg:.1f}",
+    )
+
+
+def test_09(study):
+    runs = study.sweep(heart.training_jobs())
+    scores, chosen = heart.accuracies(runs), heart.choices(study.sweep(heart.search_jobs()), runs)
+    joining, personal = (
+        heart.gains(scores, "FedAvg", "alone"),
+        heart.gains(scores, "FedPer", "FedAvg"),
+    )
+    ill, gain = heart.differences(study)["ill (%)"], joining["gain"]
+    says(
+        "09",
+        f"from {ill.min()}% to {ill.max()}%",
+        f"Together they gain {gain['all four']:.1f} points",
+        f"Budapest gains {gain['Budapest']:.1f}",
+        f"Switzerland loses {-gain['Switzerland']:.1f}",
+        f"it gains {personal['gain']['Switzerland']:.1f} points over FedAvg",
+        f"FedAvg itself {(chosen['algorithm'] == 'fedavg').sum()} times in 10",
+        f"average {chosen['gain over FedAvg'].mean():.1f} points",
+    )
+    says("README", f"gain {gain['all four']:.1f} points", f"loses {-gain['Switzerland']:.1f}")
+    assert (personal["high"] > 0).all()
+    assert (heart.against_flamby(study).diff(axis=1)["FLamby"].abs() < 3).all()
 
 
 def test_the_live_cases_and_the_changes_that_they_invite():

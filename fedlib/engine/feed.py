@@ -27,7 +27,9 @@ class Draw(IntEnum):
 def random_stream(
     seed: int, purpose: Draw, round_: int = 0, client: int = 0
 ) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, round_, client)))
+    # What SeedSequence(seed, spawn_key=(purpose, round_, client)) mixes, at half its cost.
+    words = np.frombuffer(int(seed).to_bytes(16, "little"), np.uint32).tolist()
+    return np.random.default_rng(np.array([*words, purpose, round_, client], np.uint32))
 
 
 def torch_seed(seed: int, purpose: Draw, round_: int = 0, client: int = 0) -> int:

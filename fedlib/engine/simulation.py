@@ -20,7 +20,7 @@ from fedlib.engine.plan import Work
 from fedlib.engine.probe import check_step_fits, new_server, probe
 from fedlib.engine.state import Personal, State
 from fedlib.engine.step import Lane
-from fedlib.errors import Diverged, check_count
+from fedlib.errors import Diverged, check_count, check_number
 from fedlib.memory import check_memory
 from fedlib.models import Network
 from fedlib.recipe import Recipe
@@ -59,6 +59,7 @@ class Simulation:
         using: Resources,
     ) -> None:
         check_count("seed", seed, 0)
+        check_number("seed", seed, f"[0, {2**127}]")
         if using.lanes is not None:
             check_count("lanes", using.lanes)
         self.federation, self.algorithm, self.recipe = (

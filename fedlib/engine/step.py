@@ -63,6 +63,7 @@ class Lane:
             self.loss = torch.compile(self.loss, dynamic=False)
             self.update = torch.compile(update, dynamic=False)
         self.correct = self.algorithm.correct if overrides(self.algorithm, "correct") else None
+        self.begins = overrides(self.algorithm, "begin")
         self.finishes = overrides(self.algorithm, "finish")
         self.terms: Terms = {}
         self.slots: dict[Hashable, Any] = {}
@@ -96,6 +97,8 @@ class Lane:
 
     def begin(self, client: Client, server: Server) -> Terms:
         self.seed_for(client, server)
+        if not self.begins:
+            return {}
         with self.randomness():
             terms = self.algorithm.begin(client, server)
         if not isinstance(terms, dict):

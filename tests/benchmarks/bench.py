@@ -123,6 +123,7 @@ def small():
         (25, 200, [243, 235, 98, 160], 50),
     ]
     names, tables = ["fedlib", "plain loop, no DataLoader", "JAX"], {}
+    torch.manual_seed(0)
     for columns, width, sizes, batch in shapes:
         name = f"{columns} columns, width {width}, {len(sizes)} clients, batch {batch}"
         model = fl.models.mlp(10, (columns,), width)

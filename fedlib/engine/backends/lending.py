@@ -18,12 +18,14 @@ class Together(nn.ModuleList):
         return call()
 
 
-class PlainCrossEntropy(TorchFunctionMode):
-    """vmap's own rule takes twenty operators, for options that are seldom used."""
+class PlainRules(TorchFunctionMode):
+    """vmap's own rules for these two spend many operators on options that are seldom used."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is F.linear and len(args) == 3 and args[2] is not None:
+            return args[0] @ args[1].mT + args[2]
         usual = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0}
         if function is F.cross_entropy and args[0].ndim == 2 and args[1].shape == (1,):
             options = {name: value for name, value in kwargs.items() if value is not None}

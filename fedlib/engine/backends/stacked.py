@@ -18,7 +18,7 @@ from torch.func import vmap
 
 from fedlib.algorithms.context import Client, Server, Terms
 from fedlib.engine.backends.base import Steps, to_the_end
-from fedlib.engine.backends.lending import PlainCrossEntropy, lending
+from fedlib.engine.backends.lending import PlainRules, lending
 from fedlib.engine.feed import Draw, torch_seed
 from fedlib.engine.optimisers import update
 from fedlib.engine.plan import Work
@@ -230,7 +230,7 @@ class Stack(Lane):
             corrected = algorithm.correct(gradient, weights, rows | fixed)
             return gradient if corrected is None else corrected
 
-        with self.autocast(), PlainCrossEntropy():
+        with self.autocast(), PlainRules():
             each = vmap(losses_of_client)(
                 values, rows, *(t.unflatten(0, (count, size)) for t in (x, y))
             )
