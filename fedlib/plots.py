@@ -190,7 +190,9 @@ def _line_names(data: pd.DataFrame, told: list[str]) -> pd.Series:
 
 def _palette(lines: Mapping[str, str]) -> dict[str, str]:
     """An algorithm's first line has its colour."""
-    others, palette = itertools.cycle(OTHER_COLOURS[2:] + OTHER_COLOURS[:2]), dict[str, str]()
+    owned = {COLOURS.get(algorithm.partition(":")[0]) for algorithm in lines.values()}
+    others = itertools.cycle(c for c in OTHER_COLOURS[2:] + OTHER_COLOURS[:2] if c not in owned)
+    palette: dict[str, str] = {}
     for line, algorithm in lines.items():
         own = COLOURS.get(algorithm.partition(":")[0])
         palette[line] = own if own and own not in palette.values() else next(others)

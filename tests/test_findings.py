@@ -11,8 +11,12 @@ import torch
 import fedlib as fl
 from fedlib.partition import IID, ClientDirichlet, Dirichlet, Labels
 
+import catalogue_study
 import common
+import heart_study as heart
+import judging
 import kernel_study as kernels
+import search_study
 import selection_study as paper
 
 
@@ -175,7 +179,8 @@ def test_07(study):
             *ours
         ),
         "the paper's loses {:.1f}, {:.1f} and {:.1f}".format(*theirs),
-        f"It loses {ours['strangers']:.1f} points, which is better than the paper's {theirs['strangers']:.1f}",
+        f"It loses {ours['strangers']:.1f} points",
+        f"better than the paper's {theirs['strangers']:.1f}",
         f"best on average, at {means['strangers']['best on average']:.1f}",
         "the regret is {0:.1f} points. With the 275 small entries alone it is {2:.1f}".format(
             *by_size.iloc[-1]
@@ -185,7 +190,8 @@ def test_07(study):
         f"from {by_group['labels']:.0%}, with all label skews hidden, to {by_group.max():.0%}",
         f"they hold only {covered['strangers']:.0f}%",
         f"its best is {honesty.iloc[-1, -1]:.1f} points",
-        f"gains {fedavg - perfect:.1f} points on FedAvg, but FedAvg gains {fedavg - tuned:.1f} of those",
+        f"gains {fedavg - perfect:.1f} points on FedAvg",
+        f"but FedAvg gains {fedavg - tuned:.1f} of those",
         f"It loses {search:.1f} points, and Optuna {optuna:.1f}",
         f"plain FedAvg loses {fedavg:.1f}",
     )
@@ -232,10 +238,20 @@ def test_the_live_cases_and_the_changes_that_they_invite():
     assert 10 * taken(IID(), 5).variances.sum() < taken(Labels(3), 5).variances.sum()
     query = taken(Labels(2), seed=1)
     assert fl.similarity(query, taken(Labels(2))) > fl.similarity(query, taken(Dirichlet(0.5)))
-    digits, quick = fl.Federation("digits", Labels(2)), fl.Recipe("mlp", rounds=15)
-    for algorithm in paper.ALGORITHMS:
-        one, two = (
-            fl.train(f, algorithm, quick).score
-            for f in (replace(digits, partition=Labels(1)), digits)
-        )
-        assert one < two
+    query = taken(Dirichlet(0.5), seed=1)
+    assert fl.similarity(query, taken(Labels(2))) < fl.similarity(query, taken(Dirichlet(0.5)))
+    harsh = fl.train(fl.Federation("digits", Labels(1)), "feddyn", fl.Recipe("mlp", rounds=15))
+    assert harsh.score < harsh.history["accuracy"].max() - 0.2
+
+
+def test_every_record_from_a_gpu_is_served(study):
+    jobs = catalogue_study.jobs() + catalogue_study.jobs("paper") + paper.training_jobs("study")
+    jobs += paper.fingerprint_jobs("study") + paper.fingerprint_jobs("study", ClientDirichlet)
+    targets = paper.fingerprint_jobs("study")[:2]
+    jobs += [replace(job, rounds=n) for job in targets for n in (1, 2, 5, 15)]
+    jobs += [replace(job, max_subsets=n) for job in targets for n in (3, 10, 30, 252)]
+    served = {record.get("checksum") for record in study.recorded(jobs)["record"]}
+    stored = (json.loads(path.read_bytes()) for path in common.RECORDS.glob("*.json"))
+    left = [r for r in stored if "H100" in r["hardware"] and r["checksum"] not in served]
+    # One entry's seven runs are on a split that its seed no longer draws. The catalogue keeps them.
+    assert [record["specification"]["federation"]["seed"] for record in left] == [23] * 7

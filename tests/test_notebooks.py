@@ -151,7 +151,10 @@ def test_a_change_with_no_records_is_priced_at_once_and_writes_nothing_committed
 def test_the_missing_kernel_runs_are_trained_in_order_and_then_shown(tmp_path, monkeypatch):
     demo = kernel_study.experiment("demo")
     tiny = replace(
-        demo, data=fl.Subset("digits", 2, 150), recipe=replace(demo.recipe, rounds=1), rates=(0.1,)
+        demo,
+        data=fl.Subset("digits", size=400),
+        recipe=replace(demo.recipe, rounds=1),
+        rates=(0.1,),
     )
     wanted = tiny.most_wanted_first()
     assert [(j.tags["skew"], j.algorithm.name) for j in wanted[:8:2]] == [

@@ -120,7 +120,6 @@ class Simulation:
         if (pays if using.compile is None else using.compile) and not plan.guarded:
             compiled = hardware.has_compiler(self.device)
             plan = replace(plan, compiled=compiled, captured=plan.captured and on_gpu, stack=1)
-        self.plan, self.needs = plan, needs
         if plan.captured and not on_gpu:
             using.is_small.set()
 
@@ -133,6 +132,8 @@ class Simulation:
             remedy = "use fewer clients or rounds, a smaller model, or a stateless algorithm"
             check_memory(what, trained * kept, remedy, free)
             free -= trained * kept
+        self.plan = plan = replace(plan, stack=1) if needs.lane * plan.stack > free else plan
+        self.needs = needs
         check_step_fits(lane := needs.lane * plan.stack, free)
         light = not on_gpu and needs.step * min(plan.stack, cohort) < THREADS_FROM_BYTES
         light &= not networks.convolves(self.model)

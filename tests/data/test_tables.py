@@ -149,3 +149,32 @@ def test_a_table_beyond_the_limit_is_refused_unread(tmp_path, monkeypatch):
     monkeypatch.delattr(sheets, "_grids")
     with pytest.raises(fl.InputError, match="limit"):
         fl.load(tmp_path / "rows.csv", **ROLES)
+
+
+@pytest.mark.parametrize(
+    ("files", "clients", "tested"),
+    [
+        ("train external_test", "", 40),
+        ("north_train north_test south_train south_test", "north south", 80),
+        ("data1 data2 2021", "2021 data1 data2", 24),
+        ("part-0 part-1", "", 16),
+    ],
+)
+def test_files_names_give_splits_and_clients(files, clients, tested, tmp_path):
+    for seed, name in enumerate(files.split()):
+        patients(40, seed).drop(columns=["hospital", "id"]).to_csv(
+            tmp_path / f"{name}.csv", index=False
+        )
+    data = fl.load(tmp_path, label_column="diagnosis")
+    assert (sorted({*(data.clients if clients else data.clients or ())}), len(data.y_test)) == (
+        clients.split(),
+        tested,
+    )
+
+
+def test_a_file_that_could_be_a_client_or_a_test_set_is_refused(tmp_path):
+    for name in ("north", "final_test"):
+        ROWS.drop(columns="hospital").to_csv(tmp_path / f"{name}.csv", index=False)
+    with pytest.raises(fl.InputError, match="'final_test'.*layout='clients'"):
+        fl.load(tmp_path, label_column="diagnosis")
+    assert len(set(fl.load(tmp_path, label_column="diagnosis", layout="clients").clients)) == 2

@@ -33,7 +33,7 @@ DIGITS = fl.Federation("digits", fl.partition.Dirichlet(0.5))
         {"optimiser": "adam", "model": smooth, "local_steps": 9},
         {"optimiser": "adamw", "model": smooth, "weight_decay": 0.5, "schedule": "cosine"},
     ],
-    ids=str,
+    ids=",".join,
 )
 def test_equals_a_plain_loop(changes, device):
     federation, recipe = blobs(), small_recipe(**changes)

@@ -7,7 +7,7 @@ import fedlib as fl
 from fedlib.selection.catalogue import Entry
 from fedlib.selection.selectors import PaperSelector, Selector
 
-import judging as validation
+import judging
 
 
 def made_up(key, skewed, momentum):
@@ -78,16 +78,16 @@ def test_a_deployment_may_leave_out_the_curve_and_the_start():
 
 
 def test_regret_is_the_distance_to_the_best():
-    [row] = validation.judge(KNOWN, [made_up(99, 1, 0)]).to_dict("records")
-    expected = {"always FedAvg": 10, "best single": 10, "ten-round race": 0, "our selector": 0}
+    [row] = judging.judge(KNOWN, [made_up(99, 1, 0)]).to_dict("records")
+    expected = {"always FedAvg": 10, "best on average": 10, "ten-round race": 0, "our selector": 0}
     assert {rule: row[rule] for rule in expected} == pytest.approx(expected, abs=0.5)
 
 
 def test_a_held_out_group_informs_nothing():
     groups = [entry.recipe["momentum"] for entry in KNOWN.entries]
-    judged = validation.hold_out(KNOWN, groups)
+    judged = judging.hold_out(KNOWN, groups)
     # Knowing only the runs without momentum, it walks into FedDyn's divergence.
     assert (judged["our selector"][3::4] > 60).all()
     assert judged["doubted"].all()
-    summary = validation.summarise(judged).loc["our selector"]
+    summary = judging.summarise(judged[list(judging.RULES)]).loc["our selector"]
     assert summary["low"] < summary["mean"] < summary["high"] < summary["worst"]

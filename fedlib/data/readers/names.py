@@ -16,6 +16,8 @@ SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval"
 SPLITS |= dict.fromkeys(("test", "testing", "holdout", "heldout"), "test")
 SPLITS |= dict.fromkeys(("pred", "predict", "unlabeled", "unlabelled", "unsupervised"), "unused")
 FILLERS = {"set", "data", "dataset", "split", "images", "imgs", "img", "seg", "of", "part"}
+SPLIT_WORD = rf"(?i)[-_ .]*({'|'.join(sorted(SPLITS, key=len, reverse=True))})([-_ ]?set)?"
+SHARD = r"(?i)[-_ ]*\d+-of-\d+.*|^(part|shard|chunk)[-_.]?\d.*|^0\d{3,}$|^[0-9a-f]{32}.*|.*="
 CLIENT_NAMES = ("client", "client_id", "clients", "client_ids")
 LABEL_NAMES = ("label", "fine_label", "labels", "target", "class")
 
@@ -70,33 +72,40 @@ def splits_among(names: Iterable[str]) -> dict[str, str]:
     return {n: s for n, (s, rest) in found.items() if s and (not rest or stems.count(rest) > 1)}
 
 
-def locate(root: Path, files: Sequence[Path]) -> dict[Path, tuple[str | None, str]]:
-    """Each file's split, if any, and the rest of its path: what it may be a client or a part of."""
+def locate(
+    root: Path, files: Sequence[Path], layout: str | None
+) -> dict[Path, tuple[str | None, str]]:
+    """Each used file's split, if any, and the rest of its path, which may name a client."""
     if files == [root]:
         return {root: (None, "")}
     paths = {file: file.relative_to(root).with_suffix("").parts for file in files}
-    named = splits_among({part for parts in paths.values() for part in parts})
-    words = "|".join(sorted(SPLITS, key=len, reverse=True))
-    shard = (
-        r"(?i)[-_ ]*\d+-of-\d+.*|^(part|shard|data|chunk)[-_.]?\d.*|^\d{4,}$|^[0-9a-f]{32}.*|.*="
-    )
+    parts = {part for names in paths.values() for part in names}
+    named, mentions = splits_among(parts), {p: split for p in parts if (split := split_in(p)[0])}
+    if "train" in mentions.values() and layout is None:
+        named = mentions
+    elif (unclear := sorted(mentions.keys() - named.keys())) and layout is None and len(files) > 1:
+        raise InputError(
+            f"{unclear[0]!r} in {root} could be a split (call it test or val), or a client "
+            "(layout='clients')"
+        )
 
     def rest(part: str) -> str:
-        part = re.sub(shard, "", part)
-        if part in named or split_in(part)[0] and not split_in(part)[1]:
-            bare = not split_in(part)[1]
-            return (
-                "" if bare else re.sub(rf"(?i)[-_ .]*({words})([-_ ]?set)?", "", part).strip("-_ .")
-            )
-        return "" if part == "data" else part
+        name = re.sub(SHARD, "", part)
+        if part in named:
+            name = re.sub(SPLIT_WORD, "", name).strip("-_ .") if split_in(name)[1] else ""
+        return "" if name == "data" else name
 
-    return {
+    places = {
         file: (
-            next((named[part] for part in parts if part in named), None),
-            "/".join(filter(None, map(rest, parts))),
+            next((named[n] for n in names if n in named), None),
+            "/".join(filter(None, map(rest, names))),
         )
-        for file, parts in paths.items()
+        for file, names in paths.items()
     }
+    unnamed = [file for file, (split, _) in places.items() if split is None]
+    if unnamed and "train" in named.values():
+        raise InputError(f"{unnamed[0]} is in neither the train nor the test split")
+    return {file: place for file, place in places.items() if place[0] != "unused"}
 
 
 def find(source: Any, present: Iterable[Any], wanted: Sequence[str], option: str = "") -> Any:

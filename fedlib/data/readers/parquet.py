@@ -64,12 +64,8 @@ def linked_files(files: list[Path]) -> list[Path]:
 
 
 def read(root: Path, files: list[Path], reading: names.Reading) -> Dataset:
-    places = {
-        file: place for file, place in names.locate(root, files).items() if place[0] != "unused"
-    }
+    places = names.locate(root, files, reading.layout)
     trained = {file: rest for file, (split, rest) in places.items() if split in (None, "train")}
-    if 0 < len(unnamed := [file for file in trained if not places[file][0]]) < len(trained):
-        raise InputError(f"{unnamed[0]} is in neither the train nor the test split")
     check_data_fits(str(root), 3 * max(file.stat().st_size for file in places))
     labels: list[tuple[Any, Any]] = []
     splits, owners = [], []

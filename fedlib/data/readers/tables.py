@@ -19,9 +19,7 @@ MOST_CLASSES = 100  # above this, a label that is seldom repeated is a measureme
 
 def read(root: Path, files: list[Path], reading: Reading) -> Dataset:
     sheets.check_size(root, files)
-    places = {
-        file: place for file, place in names.locate(root, files).items() if place[0] != "unused"
-    }
+    places = names.locate(root, files, reading.layout)
     return from_frames(
         root, {f: (sheets.read_sheet(f, reading.label_names), *places[f]) for f in places}, reading
     )
