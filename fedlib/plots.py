@@ -1,14 +1,11 @@
-"""Figures in one colour-blind-safe style, with one colour for each algorithm."""
+"""Figures of federations, runs, searches and fingerprints."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from cycler import cycler
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
@@ -17,56 +14,22 @@ from fedlib import keys, metrics
 from fedlib.data.federation import Federation
 from fedlib.selection.fingerprints import Fingerprint
 from fedlib.selection.searching import Search
+from fedlib.style import COLOURS, OTHER_COLOURS, STYLE, add_legend, line_colours, literal, panels
 from fedlib.sweeps.tables import FOUND, describe_work
 from fedlib.training import Run
 
-# From the palettes of Okabe and Ito, and of Paul Tol.
-COLOURS = {
-    "fedavg": "#333333",
-    "feddyn": "#0072B2",
-    "fedrs": "#D55E00",
-    "scaffold": "#009E73",
-    "fedlc": "#CC79A7",
-    "fedavgm": "#E69F00",
-    "fedprox": "#56B4E9",
-    "moon": "#882255",
-    "harmofl": "#999933",
-    "fednova": "#332288",
-    "fedadam": "#44AA99",
-    "fedyogi": "#AA4499",
-    "fedbn": "#117733",
-    "fedper": "#CC6677",
-    "alone": "#999999",
-}
-# For whatever is not a built-in algorithm.
-OTHER_COLOURS = ["#004488", "#DDAA33", "#BB5566", "#999999", "#6699CC", "#997700"]
-STYLE: dict[Any, Any] = {
-    "axes.prop_cycle": cycler(color=OTHER_COLOURS),
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.titlesize": 10,
-    "figure.constrained_layout.use": True,
-    "figure.dpi": 100,
-    "figure.facecolor": "white",
-    "font.size": 9,
-    "image.cmap": "cividis",
-    "legend.frameon": False,
-    "lines.linewidth": 1.4,
-}
-
-
-@contextmanager
-def panels(
-    rows: int = 1, columns: int = 1, size: tuple[float, float] = (3.2, 2.6), **options: Any
-) -> Iterator[tuple[Figure, np.ndarray]]:
-    """A figure in the library's style, and its axes as a flat array. `size` is one panel's."""
-    with plt.rc_context(STYLE):
-        whole = (size[0] * columns, size[1] * rows)
-        figure, axes = plt.subplots(rows, columns, figsize=whole, squeeze=False, **options)
-        try:
-            yield figure, axes.ravel()
-        finally:
-            plt.close(figure)  # or a notebook would show it twice
+__all__ = [
+    "COLOURS",
+    "OTHER_COLOURS",
+    "STYLE",
+    "clients",
+    "confusion",
+    "curves",
+    "fingerprints",
+    "label_counts",
+    "panels",
+    "trials",
+]
 
 
 def label_counts(federations: Federation | Mapping[str, Federation | pd.DataFrame]) -> Figure:
@@ -83,10 +46,10 @@ def label_counts(federations: Federation | Mapping[str, Federation | pd.DataFram
             figure.colorbar(image, label="samples")
             for axis, names in ((ax.xaxis, counts.index), (ax.yaxis, counts.columns)):
                 shown = range(0, len(names), -(-len(names) // 20))
-                axis.set_ticks(shown, [_text(names[position]) for position in shown], fontsize=8)
+                axis.set_ticks(shown, [literal(names[position]) for position in shown], fontsize=8)
             if max(len(str(name)) for name in counts.index) > 2:
                 ax.tick_params("x", labelrotation=90)
-            ax.set(title=_text(title), xlabel="client")
+            ax.set(title=literal(title), xlabel="client")
         for ax in axes[len(federations) :]:
             ax.remove()
     return figure
@@ -120,7 +83,7 @@ def curves(
         line=_line_names(data, facets + ([dashes] if dashes else [])),
         value=100 * data[metric].astype(float),
     )
-    palette = _palette(dict(zip(data["line"], data["algorithm"], strict=True)))
+    palette = line_colours(dict(zip(data["line"], data["algorithm"], strict=True)))
     styles: dict[Any, Any] = dict(
         zip(data[dashes].unique() if dashes else [None], itertools.cycle(["-", "--", ":", "-."]))
     )
@@ -150,7 +113,7 @@ def curves(
                     linewidth=0,
                 )
             ax.set(
-                title=", ".join(map(_text, chosen.values())),
+                title=", ".join(map(literal, chosen.values())),
                 xlabel="round",
                 ylabel=f"test {metrics.NAMES[metric]} (%)",
             )
@@ -163,7 +126,7 @@ def curves(
         key |= {
             name: Line2D([], [], color="black", linestyle=s) for name, s in styles.items() if dashes
         }
-        _legend(figure, key)
+        add_legend(figure, key)
     return figure
 
 
@@ -188,27 +151,9 @@ def _line_names(data: pd.DataFrame, told: list[str]) -> pd.Series:
     return names
 
 
-def _palette(lines: Mapping[str, str]) -> dict[str, str]:
-    """An algorithm's first line has its colour."""
-    owned = {COLOURS.get(algorithm.partition(":")[0]) for algorithm in lines.values()}
-    others = itertools.cycle(c for c in OTHER_COLOURS[2:] + OTHER_COLOURS[:2] if c not in owned)
-    palette: dict[str, str] = {}
-    for line, algorithm in lines.items():
-        own = COLOURS.get(algorithm.partition(":")[0])
-        palette[line] = own if own and own not in palette.values() else next(others)
-    return palette
-
-
-def _legend(figure: Figure, key: Mapping[Any, Any]) -> None:
-    room = figure.get_figwidth() * 13 // (8 + max((len(str(name)) for name in key), default=0))
-    figure.legend(
-        key.values(), map(_text, key), loc="outside upper center", ncols=max(1, int(room))
-    )
-
-
 def confusion(run: Run) -> Figure:
     """For each true class, how many test samples were given each answer."""
-    counts, names = run.confusion.to_numpy(), [_text(name) for name in run.confusion.index]
+    counts, names = run.confusion.to_numpy(), [literal(name) for name in run.confusion.index]
     side = min(7, 2.2 + 0.3 * len(names))
     with panels(size=(side + 1, side)) as (figure, [ax]):
         shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
@@ -244,7 +189,7 @@ def clients(scores: Run | list[Run] | pd.DataFrame) -> Figure:
             {name: run.clients[metric] for name, run in zip(names, listed, strict=True)}
         )
     with panels(size=(6, min(7, 1.3 + 0.16 * len(table) * len(names)))) as (figure, [ax]):
-        key, palette = {}, _palette({name: name.partition(",")[0] for name in names})
+        key, palette = {}, line_colours({name: name.partition(",")[0] for name in names})
         for place, (name, marker) in enumerate(zip(names, itertools.cycle("osD^v"))):
             rows = np.arange(len(table)) + 0.6 * (place - (len(names) - 1) / 2) / len(names)
             [key[name]] = ax.plot(
@@ -255,12 +200,12 @@ def clients(scores: Run | list[Run] | pd.DataFrame) -> Figure:
                     rows, 100 * table[f"{name}_low"], 100 * table[f"{name}_high"], palette[name]
                 )
         shown = range(0, len(table), -(-len(table) // 40))
-        ax.set_yticks(shown, [_text(name) for name in table.index[:: shown.step]])
+        ax.set_yticks(shown, [literal(name) for name in table.index[:: shown.step]])
         ax.set(
             xlabel=f"{metrics.NAMES[metric]} on the client's own test samples (%)",
             ylim=(len(table) - 0.5, -0.5),
         )
-        _legend(figure, key)
+        add_legend(figure, key)
     return figure
 
 
@@ -269,7 +214,9 @@ def trials(found: Search) -> Figure:
     table, last = found.trials, found.recipe.rounds
     names = [f"{row.algorithm}, rate {row.learning_rate:g}" for row in table.itertuples()]
     finalists = table["rounds"] == last
-    palette = _palette({names[row]: table["algorithm"][row] for row in table.index[finalists][:6]})
+    palette = line_colours(
+        {names[row]: table["algorithm"][row] for row in table.index[finalists][:6]}
+    )
     with panels(size=(6.5, 3.6)) as (figure, [ax]):
         key = {}
         for name, (_, curve) in list(zip(names, found.curves.iterrows(), strict=True))[::-1]:
@@ -281,7 +228,7 @@ def trials(found: Search) -> Figure:
                 [line] = ax.plot(100 * curve.dropna(), marker=".", markevery=[-1], **style)
                 key[name if name in palette else "stopped early"] = line
         ax.set(xlabel="round", ylabel=f"validation {metrics.NAMES[found.metric]} (%)")
-        _legend(figure, dict(reversed(key.items())))
+        add_legend(figure, dict(reversed(key.items())))
     return figure
 
 
@@ -290,7 +237,7 @@ def fingerprints(named: Mapping[str, Fingerprint]) -> Figure:
     with panels(1, 2, (4.2, 3)) as (figure, (left, right)):
         for name, found in named.items():
             sizes, length = np.arange(len(found.means)) + 1, np.linalg.norm(found.variances)
-            left.plot(sizes, found.variances / (length or 1), ".-", label=_text(name))
+            left.plot(sizes, found.variances / (length or 1), ".-", label=literal(name))
             right.plot(sizes, 100 * found.means, ".-")
         left.set(xlabel="clients averaged", ylabel="variance of accuracy, scaled to length 1")
         right.set(xlabel="clients averaged", ylabel="mean accuracy (%)")
@@ -298,8 +245,3 @@ def fingerprints(named: Mapping[str, Fingerprint]) -> Figure:
             ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         left.legend()
     return figure
-
-
-def _text(name: object) -> str:
-    """Matplotlib would read what lies between two dollar signs as a formula."""
-    return str(name).replace("$", r"\$")

@@ -88,7 +88,7 @@ LAYERS += [
     "keys training worth",
     "sweeps",
     "selection",
-    "plots saved notebooks cli __main__",
+    "style plots saved notebooks cli __main__",
 ]
 
 
