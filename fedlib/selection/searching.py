@@ -138,7 +138,9 @@ def search(
     lead, margin = finals[winner] - tuned, train.margin(finals[winner], tuned)
     table = train.table()
     curves = (
-        pd.DataFrame(list(train.curves.values())).loc[table.index].rename(columns=lambda r: r + 1)
+        pd.DataFrame([pd.Series(curve, dtype=float) for curve in train.curves.values()])
+        .loc[table.index]
+        .rename(columns=lambda r: r + 1)
     )
     return Search(
         winner.algorithm,
