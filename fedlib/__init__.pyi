@@ -20,11 +20,14 @@ from .algorithms.context import Client, Server
 from .data.dataset import Dataset
 from .data.federation import Federation
 from .data.sources import Subset, load
+from .engine.replica import Snapshot
 from .errors import Diverged, InputError
 from .models import Network
 from .recipe import Recipe
-from .replica import Snapshot
-from .saved import load_model, save
+from .runs.baselines import baselines
+from .runs.model import Model
+from .runs.saving import load_model, save
+from .runs.training import Run, train
 from .selection.catalogue import Catalogue
 from .selection.cataloguing import add_to_catalogue
 from .selection.comparison import compare
@@ -40,9 +43,6 @@ from .selection.searching import Search, search
 from .sweeps.jobs import Job
 from .sweeps.running import sweep
 from .sweeps.tables import client_scores, curves
-from .trained import Model
-from .training import Run, train
-from .worth import baselines
 
 __version__: str
 __all__ = [

@@ -174,15 +174,16 @@ def train(
     device: Device = None,
 ) -> None:
     """Train, and save the model. The same command resumes, and with more --rounds goes on."""
-    from fedlib import keys, saved, worth
     from fedlib.display import as_csv
+    from fedlib.runs import keys, saving
+    from fedlib.runs.baselines import as_text
     from fedlib.store.files import atomic_write
 
     work = (federation, fl.algorithms.resolve(algorithm), recipe, federation.seed)
     ours, *shorter = keys.run_keys(*work)
     folder = out or Path("runs", f"{work[1].name}-{ours}")
-    saved.check_free(folder, work)
-    if saved.is_finished(folder, work) and not baselines:
+    saving.check_free(folder, work)
+    if saving.is_finished(folder, work) and not baselines:
         print(f"This run is finished, and saved in {folder}")
         return
     if len(lines := repr(federation.source).splitlines()) > 1:
@@ -192,7 +193,7 @@ def train(
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(longest, folder)
     run = fl.train(*work, checkpoint=folder, device=device)
-    saved.save(run, folder)
+    saving.save(run, folder)
     for key in shorter:
         (folder / f"{key}.checkpoint").unlink(missing_ok=True)
     print(run)
@@ -200,7 +201,7 @@ def train(
         table = fl.baselines(run, checkpoint=folder / "baselines", device=device)
         with atomic_write(folder / "baselines.csv") as file:
             file.write(as_csv(table.reset_index()).encode())
-        print(f"\n{worth.as_text(table)}\n")
+        print(f"\n{as_text(table)}\n")
     print(f"Saved the model, its history and each client's scores in {folder}")
 
 

@@ -10,13 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fedlib import keys, metrics
+from fedlib import metrics
 from fedlib.data.federation import Federation
+from fedlib.runs import keys
+from fedlib.runs.training import Run
 from fedlib.selection.fingerprints import Fingerprint
 from fedlib.selection.searching import Search
 from fedlib.style import COLOURS, OTHER_COLOURS, STYLE, add_legend, line_colours, literal, panels
 from fedlib.sweeps.tables import FOUND, describe_work
-from fedlib.training import Run
 
 __all__ = [
     "COLOURS",

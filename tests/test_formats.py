@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fedlib as fl
-from fedlib import keys
+from fedlib.runs import keys
 from fedlib.store.identity import digest
 
 SAMPLES = Path(__file__).parent / "formats"

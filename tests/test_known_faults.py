@@ -9,8 +9,8 @@ from torch import nn
 
 import fedlib as fl
 from fedlib.algorithms.base import Client, Server
+from fedlib.engine.replica import Snapshot
 from fedlib.partition import ById, ClientDirichlet, Dirichlet, Labels, Partition
-from fedlib.replica import Snapshot
 
 from support import assert_same_model, blobs, on_the_fixture, plain_loop, small_recipe
 

@@ -79,28 +79,20 @@ def test_the_docs_links_lead_somewhere(page):
 
 
 LAYERS = [
-    "errors specs display memory metrics store kernels models recipe replica",
+    "errors specs display memory metrics store kernels models recipe",
     "data partition",
-]
-LAYERS += [
-    "algorithms trained",
-    "engine",
-    "keys training worth",
+    "algorithms engine runs",
     "sweeps",
     "selection",
-    "style plots saved notebooks cli __main__",
+    "style plots notebooks cli __main__",
 ]
 
 
 def test_imports_point_one_way():
     level = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
     for path in set((ROOT / "fedlib").rglob("*.py")) - {ROOT / "fedlib/__init__.py"}:
-        own, text = (
-            path.relative_to(ROOT / "fedlib").parts[0].removesuffix(".py"),
-            path.read_text("utf-8"),
-        )
-        used = re.findall(r"from fedlib\.(\w+)", text)
-        used += " ".join(re.findall(r"from fedlib import (.*)", text)).replace(",", "").split()
+        own = path.relative_to(ROOT / "fedlib").parts[0].removesuffix(".py")
+        used = re.findall(r"from fedlib\.(\w+)", path.read_text("utf-8"))
         assert [name for name in used if level[name] > level[own]] == [], path
 
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedlib.algorithms.context import Client, Server, Tensors, Terms
+from fedlib.engine.replica import Replica, Snapshot
 from fedlib.errors import InputError
 from fedlib.recipe import Recipe
-from fedlib.replica import Replica, Snapshot
 
 Settings = dict[str, Sequence[Any]]
 

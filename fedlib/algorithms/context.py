@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fedlib.engine.replica import Snapshot
 from fedlib.errors import InputError, check_count
 from fedlib.recipe import Recipe
-from fedlib.replica import Snapshot
 
 Tensors = dict[str, Tensor]
 Terms = dict[str, Any]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedlib.algorithms.base import Client, FedAvg, Server, Tensors, Terms
-from fedlib.replica import Snapshot
+from fedlib.engine.replica import Snapshot
 
 
 def effective_steps(steps: int, momentum: float) -> float:

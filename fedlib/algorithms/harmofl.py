@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
+from fedlib.engine.replica import Replica, Snapshot
 from fedlib.errors import check_choice, check_number
-from fedlib.replica import Replica, Snapshot
 
 AMPLITUDE_DECAY = 0.1
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
+from fedlib.engine.replica import Snapshot
 from fedlib.errors import InputError, check_number
-from fedlib.replica import Snapshot
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
+from fedlib.engine.replica import Snapshot
 from fedlib.errors import check_number
-from fedlib.replica import Snapshot
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import pandas as pd
 
 from fedlib.data import holdout, readers
 from fedlib.data.dataset import Dataset
-from fedlib.data.readers.names import Reading
+from fedlib.data.names import Reading
 from fedlib.errors import InputError
 from fedlib.store.files import atomic_write
 

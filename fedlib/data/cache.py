@@ -11,7 +11,7 @@ import torch
 
 from fedlib.data import preparation, readers
 from fedlib.data.dataset import Dataset, Samples
-from fedlib.data.readers.names import Reading, files_under
+from fedlib.data.names import Reading, files_under
 from fedlib.store.files import as_json, atomic_write, cache_folder
 from fedlib.store.identity import digest
 

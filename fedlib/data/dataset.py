@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedlib.data import columns, holdout
-from fedlib.data.columns import Table
+from fedlib.data import holdout
 from fedlib.data.labels import as_column, encode, is_labelled, name_classes, positions_in
 from fedlib.data.preparation import (
     Images,
@@ -23,6 +22,8 @@ from fedlib.data.preparation import (
     check_finite,
     shape_of,
 )
+from fedlib.data.tables import columns
+from fedlib.data.tables.columns import Table
 from fedlib.display import as_html
 from fedlib.errors import InputError
 from fedlib.memory import check_data_fits

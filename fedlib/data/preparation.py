@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fedlib.data import images
-from fedlib.data.columns import Table
+from fedlib.data.images import decoding
 from fedlib.data.labels import to_numpy
+from fedlib.data.tables.columns import Table
 from fedlib.errors import InputError
 
 STATISTICS_FROM = 2**24  # values: more would not move the mean or deviation
@@ -48,7 +48,7 @@ def as_samples(name: str, values: Any) -> tuple[np.ndarray, bool]:
         )
     if x.dtype.itemsize > 2 and x.min() >= 0 and x.max() < 256:
         x = x.astype(np.uint8)
-    return (x if x.dtype == np.uint8 else images.as_levels(x).transpose(0, 3, 1, 2)), True
+    return (x if x.dtype == np.uint8 else decoding.as_levels(x).transpose(0, 3, 1, 2)), True
 
 
 def check_finite(name: str, x: np.ndarray) -> np.ndarray:
@@ -104,21 +104,21 @@ class Images:
         if not is_images and not self.deep and np.abs(check_finite("x", x)).max() > 2:
             raise InputError("the model reads uint8 images, or floats of N×C×H×W from 0 to 1")
         x = x[:, None] if x.ndim == 3 else x
-        x = images.resize(x, self.shape[1:]) if shape_of(x)[1:] == self.read_at else x
+        x = decoding.resize(x, self.shape[1:]) if shape_of(x)[1:] == self.read_at else x
         return _check_shape(x, self.shape)
 
     def _from_files(self, given: list) -> np.ndarray:
-        pictures: list[images.Picture] = [
+        pictures: list[decoding.Picture] = [
             (str(p), Path(p)) if isinstance(p, str | os.PathLike) else (f"image {row}", p)
             for row, p in enumerate(given)
         ]
-        x = images.decode(pictures, self.read_at)
+        x = decoding.decode(pictures, self.read_at)
         axis = 3 if x.dtype == np.uint8 else 1
         if x.shape[axis] < self.shape[0]:
             x = x.repeat(3, axis)
         elif x.shape[axis] > self.shape[0]:
             x = x.mean(axis, keepdims=True).round(0 if axis == 3 else 8).astype(x.dtype)
-        return _check_shape(images.resize(x, self.shape[1:]), self.shape)
+        return _check_shape(decoding.resize(x, self.shape[1:]), self.shape)
 
 
 Preparation = Numbers | Images | Table

@@ -11,11 +11,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedlib.data import builtin, cache, holdout, images
+from fedlib.data import arrays, builtin, cache, holdout
 from fedlib.data.builtin import KNOWN
 from fedlib.data.dataset import Dataset
-from fedlib.data.readers import arrays, sheets, tables
-from fedlib.data.readers.names import Reading, visible
+from fedlib.data.images import decoding
+from fedlib.data.names import Reading, visible
+from fedlib.data.tables import reading as tables
+from fedlib.data.tables import sheets
 from fedlib.errors import InputError, check_choice, check_count
 from fedlib.store.files import data_folder
 from fedlib.store.identity import describe
@@ -234,6 +236,8 @@ def _take(whole: Dataset, subset: Subset) -> Dataset:
     part.class_names = tuple(whole.class_names[label] for label in kept)
     part = part.for_validation(part.clients) if subset.validation else part
     if side := subset.image_size:
-        resized = {k: p._replace(x=images.resize(p.x, (side, side))) for k, p in part.parts.items()}
+        resized = {
+            k: p._replace(x=decoding.resize(p.x, (side, side))) for k, p in part.parts.items()
+        }
         part = part.with_parts(part.groups, **resized)
     return part

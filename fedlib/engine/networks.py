@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from fedlib.data.dataset import Dataset
 from fedlib.data.preparation import to_pixels
 from fedlib.engine import hardware
+from fedlib.engine.fast.internals import SafeConvolutions
 from fedlib.engine.feed import Draw, torch_seed
-from fedlib.engine.watching import SafeConvolutions
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 from fedlib.models import Network
 from fedlib.recipe import Recipe
-from fedlib.trained import logits_in, parts_of
+from fedlib.runs.model import logits_in, parts_of
 
 COPIES_IN_TRAINING = 12
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fedlib.algorithms.context import Terms
+from fedlib.engine.replica import check_flat
 from fedlib.recipe import Recipe
-from fedlib.replica import check_flat
 
 
 @dataclass(frozen=True)

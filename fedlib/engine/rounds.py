@@ -10,11 +10,11 @@ from torch import Tensor
 from fedlib.algorithms.base import overrides
 from fedlib.algorithms.context import Client, Tensors
 from fedlib.engine import hardware
-from fedlib.engine.backends.base import Steps
+from fedlib.engine.fast.lanes import Steps
 from fedlib.engine.feed import Draw, torch_seed
+from fedlib.engine.replica import Snapshot, check_flat
 from fedlib.engine.simulation import Simulation
 from fedlib.engine.step import Lane, Upload
-from fedlib.replica import Snapshot, check_flat
 from fedlib.store.identity import state_of
 
 

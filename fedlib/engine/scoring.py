@@ -13,11 +13,11 @@ from fedlib import metrics
 from fedlib.data.labels import rows_of_each
 from fedlib.display import NamedTable
 from fedlib.engine import hardware
-from fedlib.engine.backends.base import Steps
+from fedlib.engine.fast.lanes import Steps
+from fedlib.engine.replica import Replica, Snapshot, check_flat
 from fedlib.engine.simulation import Simulation
 from fedlib.engine.step import Lane
-from fedlib.replica import Replica, Snapshot, check_flat
-from fedlib.trained import Model
+from fedlib.runs.model import Model
 
 CACHED_BYTES = 2**21  # of a batch's activations
 # A way to make some models, each a row, with their counters; and the samples to give them.

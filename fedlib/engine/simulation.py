@@ -11,20 +11,20 @@ from fedlib.algorithms.base import FedAvg, overrides
 from fedlib.algorithms.context import Server
 from fedlib.data.federation import Federation
 from fedlib.engine import hardware, networks
-from fedlib.engine.backends.base import Backend
-from fedlib.engine.backends.stacked import Stack
-from fedlib.engine.backends.streams import Streams
-from fedlib.engine.backends.threads import Threads
+from fedlib.engine.fast.lanes import Backend
+from fedlib.engine.fast.planning import check_step_fits, new_server, probe
+from fedlib.engine.fast.stacking import Stack
+from fedlib.engine.fast.streams import Streams
+from fedlib.engine.fast.threads import Threads
 from fedlib.engine.feed import Draw, Feed, random_stream
 from fedlib.engine.plan import Work
-from fedlib.engine.probe import check_step_fits, new_server, probe
+from fedlib.engine.replica import Replica
 from fedlib.engine.state import Personal, State
 from fedlib.engine.step import Lane
 from fedlib.errors import Diverged, check_count, check_number
 from fedlib.memory import check_memory
 from fedlib.models import Network
 from fedlib.recipe import Recipe
-from fedlib.replica import Replica
 
 COMPILE_FROM_STEPS = 500_000  # on a GPU, about where a faster step repays half a minute
 THREADS_FROM_BYTES = 2 * 2**20  # in a smaller step, threads only queue for the interpreter

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fedlib.algorithms.context import Server, Tensors
+from fedlib.engine.replica import Replica, Snapshot, slices_of
 from fedlib.errors import check_choice
-from fedlib.replica import Replica, Snapshot, slices_of
 
 
 @dataclass

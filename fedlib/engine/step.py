@@ -12,15 +12,15 @@ from fedlib.algorithms.base import overrides
 from fedlib.algorithms.context import Client, Server, Tensors, Terms
 from fedlib.data.preparation import to_pixels
 from fedlib.engine import hardware
+from fedlib.engine.fast.graphs import Graphs
+from fedlib.engine.fast.internals import SafeConvolutions
+from fedlib.engine.fast.tapes import Tapes
 from fedlib.engine.feed import Draw, torch_seed
-from fedlib.engine.graphs import Graphs
 from fedlib.engine.optimisers import optimiser_of, update
 from fedlib.engine.plan import Work
-from fedlib.engine.tapes import Tapes
-from fedlib.engine.watching import SafeConvolutions
+from fedlib.engine.replica import Replica, Snapshot, check_flat
 from fedlib.errors import InputError
-from fedlib.replica import Replica, Snapshot, check_flat
-from fedlib.trained import logits_in
+from fedlib.runs.model import logits_in
 
 Drawn = tuple[np.ndarray, list[int]]  # a client's samples, and the sizes of their batches
 

@@ -15,7 +15,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlib import training
 from fedlib.algorithms import FedAvg
 from fedlib.data.dataset import Dataset
 from fedlib.data.federation import Federation
@@ -23,13 +22,14 @@ from fedlib.data.holdout import stratified
 from fedlib.display import as_html
 from fedlib.engine import hardware, scoring
 from fedlib.engine.feed import Draw, random_stream
+from fedlib.engine.replica import Replica, Snapshot
 from fedlib.engine.rounds import train_round
 from fedlib.engine.simulation import Resources, Simulation
 from fedlib.errors import InputError, check_count
 from fedlib.memory import check_memory
 from fedlib.partition import IID
 from fedlib.recipe import Recipe
-from fedlib.replica import Replica, Snapshot
+from fedlib.runs import training
 from fedlib.sweeps import jobs
 
 REVISION = 1

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fedlib import algorithms, keys, metrics, training
+from fedlib import algorithms, metrics
 from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
 from fedlib.engine import hardware, scoring
 from fedlib.engine.simulation import Resources, Simulation
 from fedlib.errors import Diverged, check_count
 from fedlib.recipe import Recipe
+from fedlib.runs import keys, training
 from fedlib.store import records
 from fedlib.store.identity import describe
 

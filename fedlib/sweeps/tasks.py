@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedlib import keys
 from fedlib.data import sources
 from fedlib.errors import InputError
+from fedlib.runs import keys
 from fedlib.store import records
 from fedlib.store.identity import digest
 from fedlib.sweeps.jobs import AnyJob, Record

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import fedlib as fl
-from fedlib.data.readers import sheets
+from fedlib.data.tables import sheets
 
 from support import patients
 

@@ -45,7 +45,7 @@ def stop_mid_run(code, folder, signal_, rng, recipe=RECIPE):
 PRELUDE = """
 import signal, time, fedlib as fl
 from support import blobs
-from fedlib import training
+from fedlib.runs import training
 from fedlib.engine import rounds
 from fedlib.sweeps import jobs
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import fedlib as fl
 from fedlib.engine import simulation, step
-from fedlib.engine.graphs import Graphs
+from fedlib.engine.fast.graphs import Graphs
 
 from support import assert_same_model, blobs, normed, small_recipe
 

@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedlib as fl
-from fedlib.engine import probe
-from fedlib.engine.backends.stacked import Stack
-from fedlib.engine.tapes import Tape
+from fedlib.engine.fast import planning as probe
+from fedlib.engine.fast.stacking import Stack
+from fedlib.engine.fast.tapes import Tape
 
 from support import assert_same_model, blobs, dropping, normed, small_recipe, smooth
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedlib.engine import hardware
-from fedlib.engine.backends.streams import Streams
+from fedlib.engine.fast.streams import Streams
 
 GPU = torch.device("cuda:0")
 

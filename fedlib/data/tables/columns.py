@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedlib.data import cells
-from fedlib.data.cells import column_key, key_of
+from fedlib.data.tables import cells
+from fedlib.data.tables.cells import column_key, key_of
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 
@@ -161,7 +161,7 @@ class Table:
 
     def rows(self, given: Any) -> pd.DataFrame:
         """A path, a DataFrame, or one or more dicts, as a frame that has every column."""
-        from fedlib.data.readers.sheets import read_sheet, tidy
+        from fedlib.data.tables.sheets import read_sheet, tidy
 
         names = [column["name"] for column in self.columns]
         if isinstance(given, str | os.PathLike):

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fedlib.engine import hardware
-from fedlib.engine.backends.base import Result, Steps
+from fedlib.engine.fast.lanes import Result, Steps
 from fedlib.engine.step import Lane
 
 

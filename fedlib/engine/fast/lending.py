@@ -8,7 +8,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fedlib.replica import Replica
+from fedlib.engine.replica import Replica
 
 
 class Together(nn.ModuleList):

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fedlib.data import names
 from fedlib.data.dataset import Dataset
-from fedlib.data.images import decode
+from fedlib.data.images.decoding import decode
+from fedlib.data.images.folders import as_images
 from fedlib.data.labels import under_one_list
-from fedlib.data.readers import names
-from fedlib.data.readers.folders import as_images
 from fedlib.errors import InputError
 from fedlib.memory import check_data_fits
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedlib.data.cells import column_key
 from fedlib.data.dataset import Dataset
+from fedlib.data.tables.cells import column_key
 from fedlib.errors import InputError, check_choice
 
 SPLITS = dict.fromkeys(("train", "training"), "train")

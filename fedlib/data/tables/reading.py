@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedlib.data import cells, columns
+from fedlib.data import names
 from fedlib.data.dataset import Dataset
 from fedlib.data.labels import UNLABELLED
-from fedlib.data.readers import names, sheets
-from fedlib.data.readers.names import Reading
+from fedlib.data.names import Reading
+from fedlib.data.tables import cells, columns, sheets
 from fedlib.errors import InputError
 
 MOST_CLASSES = 100  # above this, a label that is seldom repeated is a measurement or an id

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fedlib.data import names
 from fedlib.data.dataset import Dataset
-from fedlib.data.images import Picture, decode
+from fedlib.data.images.decoding import Picture, decode
+from fedlib.data.images.folders import as_images
 from fedlib.data.labels import UNLABELLED, under_one_list
-from fedlib.data.readers import names
-from fedlib.data.readers.folders import as_images
-from fedlib.data.readers.sheets import read_parquet
-from fedlib.data.readers.tables import splits_of
+from fedlib.data.tables.reading import splits_of
+from fedlib.data.tables.sheets import read_parquet
 from fedlib.errors import InputError
 from fedlib.memory import check_data_fits
 

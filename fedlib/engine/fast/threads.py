@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fedlib.engine.backends.base import Result, Steps, to_the_end
+from fedlib.engine.fast.lanes import Result, Steps, to_the_end
 from fedlib.engine.step import Lane
 
 

@@ -10,11 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from fedlib.data.cells import key_of
-from fedlib.data.columns import Encoded, Table, find
+from fedlib.data.images.folders import SUFFIXES as IMAGE_SUFFIXES
+from fedlib.data.names import files_under
 from fedlib.data.preparation import Numbers, Preparation, to_pixels
-from fedlib.data.readers.folders import SUFFIXES as IMAGE_SUFFIXES
-from fedlib.data.readers.names import files_under
+from fedlib.data.tables.cells import key_of
+from fedlib.data.tables.columns import Encoded, Table, find
 from fedlib.errors import InputError, check_choice
 
 

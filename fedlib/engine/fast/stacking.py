@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from fedlib.algorithms.context import Client, Server, Terms
-from fedlib.engine.backends.base import Steps, to_the_end
-from fedlib.engine.backends.lending import PlainRules, lending
+from fedlib.engine.fast.lanes import Steps, to_the_end
+from fedlib.engine.fast.lending import PlainRules, lending
 from fedlib.engine.feed import Draw, torch_seed
 from fedlib.engine.optimisers import update
 from fedlib.engine.plan import Work
+from fedlib.engine.replica import Snapshot
 from fedlib.engine.step import Drawn, Lane, Upload, kind_of
-from fedlib.replica import Snapshot
-from fedlib.trained import logits_in
+from fedlib.runs.model import logits_in
 
 WORTH_STACKING = 3  # clients in the average step: a stacked step costs about as much as theirs
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedlib.engine.watching import Watch, aten
+from fedlib.engine.fast.internals import Watch, aten
 
 MOST_BYTES = 2**28  # for one lane's tapes; further kinds of step run unrecorded
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedlib.data.cells import column_key
+from fedlib.data.tables.cells import column_key
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 

@@ -10,7 +10,7 @@ from fedlib import metrics
 from fedlib.algorithms import Alone, FedAvg
 from fedlib.data.labels import rows_of_each
 from fedlib.display import NamedTable
-from fedlib.training import Run, train
+from fedlib.runs.training import Run, train
 
 WAYS = ("alone", "federated", "pooled")
 

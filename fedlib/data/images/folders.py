@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from fedlib.data.dataset import Dataset
-from fedlib.data.images import decode
+from fedlib.data.images.decoding import decode
 from fedlib.data.labels import as_name
+from fedlib.data.names import Reading, assemble, split_in, splits_among, visible
 from fedlib.data.preparation import Images
-from fedlib.data.readers.names import Reading, assemble, split_in, splits_among, visible
 from fedlib.errors import InputError
 
 # The last three cannot be decoded. They are listed so as to be refused, not passed over.

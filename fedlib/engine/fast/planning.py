@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from fedlib.algorithms.base import FedAvg, overrides
 from fedlib.algorithms.context import Client, Server
 from fedlib.engine import hardware, networks
-from fedlib.engine.backends.base import to_the_end
+from fedlib.engine.fast.internals import SafeConvolutions
+from fedlib.engine.fast.lanes import to_the_end
 from fedlib.engine.feed import Feed
 from fedlib.engine.plan import Plan, Work
+from fedlib.engine.replica import Replica, Snapshot, slices_of
 from fedlib.engine.step import Lane, Upload
-from fedlib.engine.watching import SafeConvolutions
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
-from fedlib.replica import Replica, Snapshot, slices_of
 from fedlib.store.identity import state_of
 
 # Measured on a CPU, in the bytes that one client's step touches: docs/performance.md has the table.

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from fedlib.data import arrays
 from fedlib.data.dataset import Dataset
-from fedlib.data.readers import arrays, folders, parquet, tables
-from fedlib.data.readers.names import Reading, files_under
-from fedlib.data.readers.sheets import SUFFIXES
+from fedlib.data.images import folders, parquet
+from fedlib.data.names import Reading, files_under
+from fedlib.data.tables import reading as tables
+from fedlib.data.tables.sheets import SUFFIXES
 from fedlib.errors import InputError
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedlib import algorithms, keys
+from fedlib import algorithms
 from fedlib.algorithms.harmofl import SetAmplitude
 from fedlib.data import preparation
 from fedlib.data.preparation import Images, Numbers, Standardise
@@ -21,9 +21,10 @@ from fedlib.display import as_csv
 from fedlib.engine import hardware
 from fedlib.errors import InputError
 from fedlib.models import BY_NAME, Network
+from fedlib.runs import keys
+from fedlib.runs.model import Model
+from fedlib.runs.training import Run
 from fedlib.store.files import as_json, atomic_write, check_format
-from fedlib.trained import Model
-from fedlib.training import Run
 
 FORMAT = 2
 STEPS = {"amplitude": SetAmplitude, "standardise": Standardise}

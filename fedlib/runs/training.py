@@ -11,17 +11,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedlib import algorithms, keys, metrics
+from fedlib import algorithms, metrics
 from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
 from fedlib.display import NamedTable, as_html, bar
 from fedlib.engine import rounds, scoring
+from fedlib.engine.replica import Replica
 from fedlib.engine.simulation import Resources, Simulation
 from fedlib.recipe import Recipe
-from fedlib.replica import Replica
+from fedlib.runs import keys
+from fedlib.runs.model import Model
 from fedlib.store import checkpoints
 from fedlib.store.files import check_writable
-from fedlib.trained import Model
 
 SAVING_SHARE = 0.1  # of the time, at most
 UNSCORED = ("round", "train_loss", "seconds")
