@@ -5,16 +5,43 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from torch import nn
 
 from fedlib import metrics
 from fedlib.errors import InputError, check_choice, check_count, check_number
 from fedlib.models import BY_NAME, Network
 from fedlib.store.identity import later
 
+Value = TypeVar("Value")
 USUAL_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
+
+
+class Default:
+    """Marks a setting that nobody gave. The mark survives `dataclasses.replace` and pickling."""
+
+
+class DefaultInt(Default, int): ...
+
+
+class DefaultFloat(Default, float): ...
+
+
+class DefaultText(Default, str): ...
+
+
+MARKED: dict[type, type] = {int: DefaultInt, float: DefaultFloat, str: DefaultText}
+UNMARKED = {marked: plain for plain, marked in MARKED.items()}
+
+
+def default(value: Value) -> Value:
+    return MARKED[type(value)](value)
+
+
+def plain(value: Value) -> Value:
+    return UNMARKED[type(value)](value) if isinstance(value, Default) else value
 
 
 @dataclass(frozen=True)
@@ -27,36 +54,42 @@ class Recipe:
     `standardise=False` leaves the inputs unscaled. `precision="auto"` trains on images in bfloat16,
     with float32 weights, where the hardware has it. `metric="auto"` is accuracy, or balanced
     accuracy where the largest class is over twice the smallest.
+
+    A setting that is given is always obeyed. The others follow the data and the given ones.
     """
 
-    model: str | Network | Callable[..., Any] = "auto"
-    rounds: int = 60
-    local_epochs: int = 5
-    batch_size: int = 50
-    learning_rate: float = None  # type: ignore[assignment]
-    momentum: float = 0.0
-    weight_decay: float = 1e-3
-    clip_norm: float | None = 10.0
-    participation: float = 1.0
+    model: str | Network | Callable[..., nn.Module] = default("auto")
+    rounds: int = default(60)
+    local_epochs: int = default(5)
+    batch_size: int = default(50)
+    learning_rate: float = default(0.05)
+    momentum: float = default(0.0)
+    weight_decay: float = default(1e-3)
+    clip_norm: float | None = default(10.0)
+    participation: float = default(1.0)
     augment: bool = False
-    precision: str = "auto"
-    schedule: str = "constant"
+    precision: str = default("auto")
+    schedule: str = default("constant")
     standardise: bool = True
-    optimiser: str = later("sgd")
+    optimiser: str = later(default("sgd"))
     local_steps: int | None = later(None)
-    score_every: int = later(1)
-    metric: str = later("auto")
+    score_every: int = later(default(1))
+    metric: str = later(default("auto"))
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        settings = vars(self)  # the class is frozen to all but itself
+        for name, value in self.given.items():
             if isinstance(value, np.generic):
-                object.__setattr__(self, name, value.item())
-        object.__setattr__(self, "optimiser", str(self.optimiser).lower())
-        object.__setattr__(self, "metric", re.sub("[- ]", "_", str(self.metric).lower()))
+                settings[name] = value.item()
+            if name in ("optimiser", "metric"):
+                settings[name] = re.sub("[- ]", "_", str(value).lower())
         check_choice("optimiser", self.optimiser, USUAL_RATES)
+        if self.learning_rate is None or isinstance(self.learning_rate, Default):
+            settings["learning_rate"] = default(USUAL_RATES[self.optimiser])
+        self._check()
+
+    def _check(self) -> None:
         check_choice("metric", self.metric, ("auto", *metrics.NAMES))
-        if self.learning_rate is None:
-            object.__setattr__(self, "learning_rate", USUAL_RATES[self.optimiser])
         if self.momentum and self.optimiser != "sgd":
             raise InputError(f"momentum is a setting of SGD; {self.optimiser} has its own")
         if self.local_steps is not None:
@@ -77,7 +110,27 @@ class Recipe:
         check_choice("schedule", self.schedule, ("constant", "cosine"))
 
     @property
-    def network(self) -> Network | Callable[..., Any]:
+    def given(self) -> dict[str, Any]:
+        """The settings that its author chose. A switch counts only when it is thrown."""
+        usual = {field.name: field.default for field in dataclasses.fields(self)}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(value, Default) and value is not usual[name]
+        }
+
+    def leaves_open(self, name: str) -> bool:
+        """Whether the data decides this setting."""
+        value = getattr(self, name)
+        return isinstance(value, Default) or isinstance(value, str) and value == "auto"
+
+    def with_defaults(self, **defaults: str) -> "Recipe":
+        """With these values for whichever of their settings it leaves open."""
+        chosen = {name: default(v) for name, v in defaults.items() if self.leaves_open(name)}
+        return dataclasses.replace(self, **chosen)  # type: ignore[arg-type]
+
+    @property
+    def network(self) -> Network | Callable[..., nn.Module]:
         if not isinstance(self.model, str):
             return self.model
         return Network() if self.model == "auto" else Network.parse(self.model)
@@ -98,20 +151,15 @@ class Recipe:
     def cohort_size(self, clients: int) -> int:
         return max(1, math.floor(self.participation * clients + 1e-9))  # 0.29 × 100 is 28.99…
 
-    def changes(self) -> dict[str, Any]:
-        """The settings that differ from the defaults."""
-        usual = {f.name: f.default for f in dataclasses.fields(self)}
-        usual["learning_rate"] = USUAL_RATES[self.optimiser]
-        return {name: value for name, value in vars(self).items() if value != usual[name]}
-
     def settings(self) -> dict[str, Any]:
         """Every setting as a plain value, the model by name."""
-        return vars(self) | {"model": self.model_name}
+        values = {name: plain(value) for name, value in vars(self).items()}
+        return values | {"model": self.model_name}
 
     def __repr__(self) -> str:
-        shown = {name: repr(value) for name, value in self.changes().items()}
-        if "model" in shown:
-            shown["model"] = (
-                self.model_name.split()[-1] if callable(self.model) else repr(self.model_name)
-            )
+        shown = {name: repr(value) for name, value in self.given.items()}
+        if callable(self.model):
+            shown["model"] = self.model_name.removeprefix("own ")
+        elif isinstance(self.model, Network):
+            shown["model"] = repr(self.model_name)
         return f"Recipe({', '.join(f'{name}={value}' for name, value in shown.items())})"

@@ -185,7 +185,7 @@ def as_entries(cases, runs):
         about = (
             own["data"].iloc[0],
             "",
-            federation.suit(recipe).settings(),
+            federation.resolve(recipe).settings(),
             own["fingerprint"].iloc[0],
         )
         entries.append(Entry(str(case), *about, curves, ""))

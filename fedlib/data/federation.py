@@ -147,18 +147,17 @@ class Federation:
         classes = pd.Index(data.class_names, name="class")
         return NamedTable(counts.reshape(len(names), -1), pd.Index(names, name="client"), classes)
 
-    def suit(self, recipe: Recipe | None) -> Recipe:
-        """The recipe with the model and the metric that suit this data in place of "auto"."""
-        recipe, named = Recipe() if recipe is None else recipe, sources.is_built_in(self.data)
+    def resolve(self, recipe: Recipe | None = None) -> Recipe:
+        """The recipe, with what suits this data for the settings that it leaves open."""
+        recipe = Recipe() if recipe is None else recipe
         if not isinstance(recipe, Recipe):
             raise InputError(f"recipe must be an fl.Recipe, not {type(recipe).__name__}")
-        if isinstance(recipe.model, str) and recipe.model == "auto":
-            images = sources.origin(self.data) != "heart" if named else len(self.source.shape) == 3
-            recipe = dataclasses.replace(recipe, model="cnn" if images else "mlp")
-        if recipe.metric == "auto":  # all built-in data is about even
-            metric = "accuracy" if named else metrics.default_metric(self.source.y_train)
-            recipe = dataclasses.replace(recipe, metric=metric)
-        return recipe
+        if sources.is_built_in(self.data):  # known unread, and about even
+            images, metric = sources.origin(self.data) != "heart", "accuracy"
+        else:
+            images = len(self.source.shape) == 3
+            metric = metrics.default_metric(self.source.y_train)
+        return recipe.with_defaults(model="cnn" if images else "mlp", metric=metric)
 
     def specification(self) -> dict[str, Any]:
         """Built-in data goes by name, so that its records can be read without it."""

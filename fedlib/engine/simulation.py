@@ -65,7 +65,7 @@ class Simulation:
         self.federation, self.algorithm, self.recipe = (
             federation,
             algorithm,
-            federation.suit(recipe),
+            federation.resolve(recipe),
         )
         algorithm.check(self.recipe)
         self.seed, self.using = int(seed), using

@@ -24,7 +24,7 @@ def specification(
     federation: Federation, algorithm: FedAvg, recipe: Recipe, seed: int, by_client: bool = False
 ) -> Specification:
     """Everything that decides a run's result, but for the bytes of built-in data."""
-    recipe = federation.suit(recipe)
+    recipe = federation.resolve(recipe)
     # A user's model is known by what it builds, wherever its code and weights came from.
     own = not isinstance(recipe.network, Network)
     model = initial_model(recipe, federation.dataset, seed) if own else recipe.network

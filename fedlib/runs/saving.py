@@ -97,7 +97,7 @@ def save(run: Run, folder: str | os.PathLike) -> None:
     folder, data, model = Path(folder), run.federation.dataset, run.model
     work = (run.federation, run.algorithm, run.recipe, run.seed)
     check_free(folder, work)
-    state, recipe = model.state_dict(), run.federation.suit(run.recipe)
+    state, recipe = model.state_dict(), run.federation.resolve(run.recipe)
     unlisted = {name: buffer for name, buffer in model.named_buffers() if name not in state}
     files = {name: io.BytesIO() for name in FILES[1:5]}
     torch.save(state, files["model.pt"])

@@ -53,7 +53,7 @@ class Run:
 
     @property
     def metric(self) -> str:
-        return self.federation.suit(self.recipe).metric
+        return self.federation.resolve(self.recipe).metric
 
     @property
     def score(self) -> float:

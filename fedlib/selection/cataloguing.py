@@ -48,7 +48,7 @@ def from_sweep(listed: Sequence[AnyJob], table: pd.DataFrame) -> Catalogue:
         if row.status != "done" and (row.status != "diverged" or isinstance(job, FingerprintJob)):
             raise InputError(f"{job.federation} cannot be catalogued: {row.error}")
         if isinstance(job, FingerprintJob):
-            settings = job.federation.suit(job.recipe).settings()
+            settings = job.federation.resolve(job.recipe).settings()
             names = sources.name_of(job.federation.data), str(job.federation.partition)
             about = (*names, settings, row.fingerprint)
             entries.append(Entry(digest(row.record["specification"]), *about, {}, row.hardware))

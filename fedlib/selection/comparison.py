@@ -82,7 +82,7 @@ def compare(
         goal = target or TARGET_SHARE * max(
             runs["score"].fillna(0).mean() for _, runs in found.values()
         )
-        metric = federation.suit(recipe).metric
+        metric = federation.resolve(recipe).metric
         rows |= {(title, name): _row(*both, recipe, metric, goal) for name, both in found.items()}
     table = pd.DataFrame(
         list(rows.values()), pd.MultiIndex.from_tuples(rows, names=["federation", "algorithm"])

@@ -89,7 +89,7 @@ class Trials:
             for t, r in zip(trials, recipes, strict=True)
         ]
         runs = sweep(jobs, **self.options)
-        metric = self.federation.suit(self.recipe).metric
+        metric = self.federation.resolve(self.recipe).metric
         for trial, run in zip(trials, runs.itertuples(), strict=True):
             if run.status not in ("done", "diverged"):
                 raise InputError(run.error)
@@ -102,7 +102,7 @@ class Trials:
 
     def margin(self, first: float, second: float) -> float:
         counts = np.bincount(self.federation.dataset.y_test)
-        return metrics.margin(first, second, counts, self.federation.suit(self.recipe).metric)
+        return metrics.margin(first, second, counts, self.federation.resolve(self.recipe).metric)
 
     def table(self) -> pd.DataFrame:
         """The longest and then the best first. A run that diverged has no score."""

@@ -164,7 +164,7 @@ def recommend(
     found, suited = federation, recipe
     if not isinstance(found, Fingerprint):
         chosen_on = dataclasses.replace(found, validation=True)
-        suited = found.suit(recipe)
+        suited = found.resolve(recipe)
         found = fingerprint(
             chosen_on, recipe, 10, METHODS[method][1], seed, device=device, progress=progress
         )

@@ -125,7 +125,7 @@ def search(
         if taken.status == "failed":
             raise InputError(taken.error)
         query, spent = (
-            taken.fingerprint and (taken.fingerprint, federation.suit(recipe).settings()),
+            taken.fingerprint and (taken.fingerprint, federation.resolve(recipe).settings()),
             FINGERPRINT_ROUNDS,
         )
     finals = choose(train, named, recipe, budget - spent / recipe.rounds, selector, query)
@@ -147,7 +147,7 @@ def search(
         dataclasses.replace(recipe, learning_rate=winner.learning_rate),
         table.reset_index(drop=True),
         curves.reset_index(drop=True),
-        metric=federation.suit(recipe).metric,
+        metric=federation.resolve(recipe).metric,
         gain=(lead, lead - margin, lead + margin)
         if type(winner.algorithm) is not FedAvg
         else (0.0, 0.0, 0.0),
