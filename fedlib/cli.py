@@ -5,7 +5,6 @@ import functools
 import inspect
 import json
 import runpy
-import shutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -17,8 +16,10 @@ from typer import Argument, Option
 
 import fedlib as fl
 from fedlib.errors import Diverged, InputError, check_choice
+from fedlib.recipe import Recipe
 from fedlib.specs import scalar
 
+KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 PLAIN: dict[str, Any] = {"rich_markup_mode": None, "no_args_is_help": True}
 app = typer.Typer(help=fl.__doc__, add_completion=False, pretty_exceptions_enable=False, **PLAIN)
 catalogue_app = typer.Typer(help="Build or extend the catalogue of known federations.", **PLAIN)
@@ -28,11 +29,19 @@ SPLIT_HELP = (
     "iid, dirichlet:0.5, client-dirichlet:0.5, labels:2, quantity:0.5, noise:0.1, or a sum such as "
     "labels:2+noise:0.1. By default the data's own clients, or iid if it names none."
 )
-MODEL_HELP = (
-    "cnn, small-cnn, mlp, resnet18 or resnet34; with options, resnet18:width=16,kernel=7. "
-    "By default cnn for images and mlp for tables."
-)
-METRIC_HELP = "accuracy, balanced_accuracy or auc. By default balanced where classes are uneven."
+RECIPE_HELP = {
+    "model": "cnn, small-cnn, mlp, resnet18 or resnet34; with options, resnet18:width=16,kernel=7. "
+    "auto is cnn for images and mlp for tables.",
+    "local_steps": "In place of --local-epochs.",
+    "optimiser": "sgd, adam or adamw.",
+    "learning_rate": "For Adam the default is 0.001.",
+    "clip_norm": "0 turns clipping off.",
+    "participation": "The share of clients in a round.",
+    "augment": "Crop and flip.",
+    "precision": "auto, float32 or bfloat16.",
+    "schedule": "constant or cosine.",
+    "metric": "accuracy, balanced_accuracy or auc. auto is balanced where classes are uneven.",
+}
 Columns = list[str] | None
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 OwnCatalogue = Annotated[Path | None, Option(help="A file of your own entries.")]
@@ -41,7 +50,7 @@ Device = Annotated[str | None, Option(help="cpu or cuda. By default a GPU if the
 Candidates = Annotated[list[str] | None, Option("--candidate", help="Repeat for each algorithm.")]
 
 
-def describe_work(
+def read_federation(
     data: Annotated[
         str, Argument(help="digits, cifar10, cifar100, mini-imagenet, heart, or a path.")
     ],
@@ -56,62 +65,79 @@ def describe_work(
     size: Annotated[int | None, Option(help="Keep this many training samples.")] = None,
     test_size: Annotated[str | None, Option(help="Keep this many test samples, or all.")] = None,
     image_size: Annotated[int | None, Option(help="Resize images to this side.")] = None,
-    model: Annotated[str, Option(help=MODEL_HELP)] = "auto",
-    rounds: int = 60,
-    local_epochs: int = 5,
-    local_steps: Annotated[int | None, Option(help="In place of --local-epochs.")] = None,
-    batch_size: int = 50,
-    optimiser: Annotated[str, Option(help="sgd, adam or adamw.")] = "sgd",
-    learning_rate: Annotated[float | None, Option(help="0.05, or 0.001 for Adam.")] = None,
-    momentum: float = 0.0,
-    weight_decay: float = 1e-3,
-    clip_norm: Annotated[float, Option(help="0 turns clipping off.")] = 10.0,
-    participation: Annotated[float, Option(help="The share of clients in a round.")] = 1.0,
-    augment: Annotated[bool, Option(help="Crop and flip.")] = False,
-    precision: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
-    schedule: Annotated[str, Option(help="constant or cosine.")] = "constant",
-    standardise: bool = True,
-    metric: Annotated[str, Option(help=METRIC_HELP)] = "auto",
-    score_every: int = 1,
     seed: int = 0,
-) -> tuple[Any, Any]:
-    """The federation and the recipe that the shared options describe."""
-    given: Any = locals() | {
-        "clip_norm": clip_norm or None,
-        "test_size": test_size and scalar(test_size),
-    }
-    given |= {"ignore": ignore or (), "categories": categories or ()}
-    recipe = fl.Recipe(**{field.name: given[field.name] for field in dataclasses.fields(fl.Recipe)})
+) -> "fl.Federation":
     partition = fl.partition.parse(split or "by-id")
-    # Read once here, and not again by each step that follows.
-    source = fl.load(**{name: given.get(name) for name in inspect.signature(fl.load).parameters})
+    source = fl.load(  # once here, and not again by each step that follows
+        data,
+        classes=classes,
+        size=size,
+        test_size=scalar(test_size) if test_size else None,
+        image_size=image_size,
+        label_column=label_column,
+        client_column=client_column,
+        ignore=ignore or (),
+        categories=categories or (),
+        layout=layout,
+        seed=seed,
+    )
     if split is None and source.clients is None:
         warnings.warn("the data names no clients, so it is split IID; see --split", stacklevel=1)
         partition = fl.partition.IID()
-    return fl.Federation(source, partition, clients, seed), recipe
+    return fl.Federation(source, partition, clients, seed)
+
+
+def recipe_option(field: dataclasses.Field) -> inspect.Parameter:
+    """The option for one of `Recipe`'s settings. It is None unless the user gives it."""
+    kind: Any = str if field.name == "model" else field.type
+    text = RECIPE_HELP.get(field.name, "")
+    if field.default is not None:
+        text += f"  [default: {field.default}]"
+    annotation = Annotated[kind | None, Option(help=text.strip(), show_default=False)]
+    return inspect.Parameter(field.name, KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def read_recipe(**options: Any) -> Recipe:
+    given = {name: value for name, value in options.items() if value is not None}
+    if given.get("clip_norm") == 0:
+        given["clip_norm"] = None
+    return Recipe(**given)
 
 
 def with_work_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of `describe_work` in place of its first two parameters."""
-    shared = inspect.signature(describe_work).parameters
+    """Give a command the options that describe its first two parameters: federation and recipe."""
+    of_federation = inspect.signature(read_federation).parameters
+    of_recipe = {field.name: recipe_option(field) for field in dataclasses.fields(Recipe)}
     own = list(inspect.signature(command).parameters.values())[2:]
 
     @functools.wraps(command)
     def wrapper(**options: Any) -> None:
-        command(*describe_work(**{name: options.pop(name) for name in shared}), **options)
+        recipe = read_recipe(**{name: options.pop(name) for name in of_recipe})
+        federation = read_federation(**{name: options.pop(name) for name in of_federation})
+        command(federation, recipe, **options)
 
-    data, *rest = shared.values()
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (data, *own, *rest)]
+    listed = [*own, *of_federation.values(), *of_recipe.values()]
+    parameters = [parameter.replace(kind=KEYWORD_ONLY) for parameter in listed]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 
+def show(
+    found: "fl.Recommendation | fl.Search", federation: "fl.Federation", as_json: bool
+) -> None:
+    if as_json:
+        print(json.dumps(found.to_json(), indent=2))
+    else:
+        print(f"{federation}\n\n{found}")
+        print(f"or `fedlib train` with the same options and {found.options}")
+
+
 @app.command()
 @with_work_options
 def recommend(
-    federation: Any,
-    recipe: Any,
+    federation: "fl.Federation",
+    recipe: Recipe,
     verify: Annotated[bool, Option("--verify", help="Train the shortlist too.")] = False,
     as_json: Json = False,
     candidates: Candidates = None,
@@ -121,7 +147,7 @@ def recommend(
     device: Device = None,
 ) -> None:
     """Say which algorithm to train a federation with, from ten rounds of FedAvg."""
-    answer = fl.recommend(
+    found = fl.recommend(
         federation,
         recipe,
         candidates or None,
@@ -132,16 +158,14 @@ def recommend(
         executor=scheduler,
         device=device,
     )
-    option = f"--algorithm {fl.algorithms.label(answer.algorithm)}"
-    text = f"{federation}\n\n{answer}\nor `fedlib train` with the same options and {option}"
-    print(json.dumps(answer.to_json(), indent=2) if as_json else text)
+    show(found, federation, as_json)
 
 
 @app.command()
 @with_work_options
 def search(
-    federation: Any,
-    recipe: Any,
+    federation: "fl.Federation",
+    recipe: Recipe,
     budget: Annotated[float, Option(help="The cost, in full runs.")] = 6,
     as_json: Json = False,
     candidates: Candidates = None,
@@ -151,14 +175,17 @@ def search(
     device: Device = None,
 ) -> None:
     """Choose an algorithm and its settings. If it is stopped, the same command goes on."""
-    options: Any = {"catalogue": catalogue, "executor": scheduler, "device": device}
     found = fl.search(
-        federation, recipe, candidates or None, budget, seed=federation.seed, **options
+        federation,
+        recipe,
+        candidates or None,
+        budget,
+        catalogue=catalogue,
+        seed=federation.seed,
+        executor=scheduler,
+        device=device,
     )
-    flags = f"--algorithm {fl.algorithms.label(found.algorithm)}"
-    flags += f" --learning-rate {found.recipe.learning_rate}"
-    text = f"{federation}\n\n{found}\nor `fedlib train` with the same options and {flags}"
-    print(json.dumps(found.to_json(), indent=2) if as_json else text)
+    show(found, federation, as_json)
     if plot:
         fl.plots.trials(found).savefig(plot, dpi=150)
 
@@ -166,8 +193,8 @@ def search(
 @app.command()
 @with_work_options
 def train(
-    federation: Any,
-    recipe: Any,
+    federation: "fl.Federation",
+    recipe: Recipe,
     algorithm: Annotated[str, Option(help="A name, such as feddyn:alpha=0.1.")] = "fedavg",
     out: Annotated[Path | None, Option(help="By default a new folder under runs/.")] = None,
     baselines: Annotated[bool, Option("--baselines", help="Also train alone and pooled.")] = False,
@@ -175,27 +202,19 @@ def train(
 ) -> None:
     """Train, and save the model. The same command resumes, and with more --rounds goes on."""
     from fedlib.display import as_csv
-    from fedlib.runs import keys, saving
+    from fedlib.runs import folders, saving
     from fedlib.runs.baselines import as_text
     from fedlib.store.files import atomic_write
 
     work = (federation, fl.algorithms.resolve(algorithm), recipe, federation.seed)
-    ours, *shorter = keys.run_keys(*work)
-    folder = out or Path("runs", f"{work[1].name}-{ours}")
-    saving.check_free(folder, work)
+    folder = folders.choose(work, out)
     if saving.is_finished(folder, work) and not baselines:
         print(f"This run is finished, and saved in {folder}")
         return
-    if len(lines := repr(federation.source).splitlines()) > 1:
-        print(*lines, "", sep="\n")
-    earlier = (Path("runs", f"{work[1].name}-{key}", f"{key}.checkpoint") for key in shorter)
-    if not out and (longest := next(filter(Path.exists, earlier), None)):
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(longest, folder)
-    run = fl.train(*work, checkpoint=folder, device=device)
-    saving.save(run, folder)
-    for key in shorter:
-        (folder / f"{key}.checkpoint").unlink(missing_ok=True)
+    summary = repr(federation.source)
+    if "\n" in summary:  # a table's, which says how its columns were read
+        print(f"{summary}\n")
+    run = folders.train_into(folder, work, device)
     print(run)
     if baselines:
         table = fl.baselines(run, checkpoint=folder / "baselines", device=device)
@@ -251,33 +270,29 @@ def notebooks(
 @catalogue_app.command()
 def build(
     out: Annotated[Path, Argument(help="The file to write, or to add to.")],
-    scale: Annotated[
-        str, Option(help="study (as shipped) or paper (all 96 at full size).")
-    ] = "study",
+    scale: Annotated[str, Option(help="study (as shipped) or paper (full size).")] = "study",
     results: Annotated[Path | None, Option(help="Records. By default data/results.")] = None,
     scheduler: Scheduler = None,
-    folder: Annotated[Path, Option(help="The study's, which lists the entries.")] = Path(
-        "notebooks"
-    ),
+    folder: Annotated[Path, Option(help="The study's notebooks.")] = Path("notebooks"),
 ) -> None:
     """Add the standard entries to a catalogue, from records, training those that are missing."""
     from fedlib.selection import cataloguing
 
     check_choice("scale", scale, ("study", "paper"))
-    if not (design := folder / "catalogue_study.py").exists():
+    design = folder / "catalogue_study.py"
+    if not design.exists():
         raise InputError(f"{design} is not here; run this in the repository, or use --folder")
     sys.path.insert(0, str(folder))
     listed = runpy.run_path(str(design))["jobs"](scale)
-    print(
-        f"{out}: {cataloguing.add(out, listed, results=results, executor=scheduler, any_copy=True)}"
-    )
+    catalogue = cataloguing.add(out, listed, results=results, executor=scheduler, any_copy=True)
+    print(f"{out}: {catalogue}")
 
 
 @catalogue_app.command()
 @with_work_options
 def add(
-    federation: Any,
-    recipe: Any,
+    federation: "fl.Federation",
+    recipe: Recipe,
     to: Annotated[Path, Option(help="Your catalogue file.")] = Path("catalogue.json"),
     scheduler: Scheduler = None,
     device: Device = None,

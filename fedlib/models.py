@@ -11,8 +11,7 @@ from torch import nn
 
 from fedlib import kernels
 from fedlib.errors import InputError, check_choice, check_count
-from fedlib.specs import build
-from fedlib.store.identity import later
+from fedlib.specs import build, later
 
 Shape = tuple[int, ...]
 NORMS: dict[str, Callable[[int], nn.Module]] = {

@@ -1,19 +1,24 @@
-"""How to train, whatever the algorithm."""
+"""How to train, whatever the algorithm.
+
+The command line makes its options from `Recipe`, so importing this file must not import torch.
+"""
 
 import dataclasses
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from torch import nn
 
+import fedlib as fl
 from fedlib import metrics
 from fedlib.errors import InputError, check_choice, check_count, check_number
-from fedlib.models import BY_NAME, Network
-from fedlib.store.identity import later
+from fedlib.specs import later
+
+if TYPE_CHECKING:
+    from torch import nn
 
 Value = TypeVar("Value")
 USUAL_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
@@ -58,7 +63,7 @@ class Recipe:
     A setting that is given is always obeyed. The others follow the data and the given ones.
     """
 
-    model: str | Network | Callable[..., nn.Module] = default("auto")
+    model: "str | fl.Network | Callable[..., nn.Module]" = default("auto")
     rounds: int = default(60)
     local_epochs: int = default(5)
     batch_size: int = default(50)
@@ -95,8 +100,8 @@ class Recipe:
         if self.local_steps is not None:
             check_count("local_steps", self.local_steps)
         if isinstance(self.model, str):
-            Network.parse("cnn" if self.model == "auto" else self.model)
-        elif not isinstance(self.model, Network) and not callable(self.model):
+            fl.Network.parse("cnn" if self.model == "auto" else self.model)
+        elif not isinstance(self.model, fl.Network) and not callable(self.model):
             raise InputError(f"model must be a name, a callable or a module, not {self.model!r}")
         for name in ("rounds", "local_epochs", "batch_size", "score_every"):
             check_count(name, getattr(self, name))
@@ -130,17 +135,17 @@ class Recipe:
         return dataclasses.replace(self, **chosen)  # type: ignore[arg-type]
 
     @property
-    def network(self) -> Network | Callable[..., nn.Module]:
+    def network(self) -> "fl.Network | Callable[..., nn.Module]":
         if not isinstance(self.model, str):
             return self.model
-        return Network() if self.model == "auto" else Network.parse(self.model)
+        return fl.Network() if self.model == "auto" else fl.Network.parse(self.model)
 
     @property
     def model_name(self) -> str:
-        if isinstance(self.network, Network):
+        if isinstance(self.network, fl.Network):
             return str(self.network)
         name = getattr(self.model, "__name__", type(self.model).__name__)
-        return f"own {name}" if name in BY_NAME else name
+        return f"own {name}" if name in fl.models.BY_NAME else name
 
     def rate(self, round_: int) -> float:
         """The learning rate of a round, counted from 1."""
@@ -160,6 +165,6 @@ class Recipe:
         shown = {name: repr(value) for name, value in self.given.items()}
         if callable(self.model):
             shown["model"] = self.model_name.removeprefix("own ")
-        elif isinstance(self.model, Network):
+        elif isinstance(self.model, fl.Network):
             shown["model"] = repr(self.model_name)
         return f"Recipe({', '.join(f'{name}={value}' for name, value in shown.items())})"

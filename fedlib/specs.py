@@ -1,5 +1,6 @@
-"""Specifications typed as text, such as "labels:2" or "resnet18:width=16,kernel=7"."""
+"""Settings: declaring a new one, and reading them from text such as "resnet18:width=16"."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -7,6 +8,11 @@ from typing import Any, TypeVar
 from fedlib.errors import InputError, check_choice
 
 Built = TypeVar("Built")
+
+
+def later(default: Any) -> Any:
+    """A setting that records predate. While it holds its default it is left out of their keys."""
+    return dataclasses.field(default=default, metadata={"later": True})
 
 
 def build(text: str, makers: Mapping[str, Callable[..., Built]], kind: str) -> Built:

@@ -34,8 +34,22 @@ def test_help_does_not_import_torch():
     assert "torch" not in done.stderr
 
 
-def test_the_options_defaults_are_the_recipes():
-    assert cli.describe_work("digits", "iid")[1] == fl.Recipe()
+@pytest.mark.parametrize(
+    ("options", "given"),
+    [
+        ("", {}),
+        ("--rounds 60 --optimiser adam", {"rounds": 60, "optimiser": "adam"}),
+        ("--clip-norm 0 --no-standardise", {"clip_norm": None, "standardise": False}),
+        ("--local-steps 3 --momentum 0", {"local_steps": 3, "momentum": 0}),
+    ],
+)
+def test_a_recipe_is_given_only_what_was_typed(options, given, fedlib, monkeypatch):
+    recipes = []
+    monkeypatch.setattr(
+        fl, "add_to_catalogue", lambda _, __, recipe, **rest: recipes.append(recipe)
+    )
+    assert fedlib(f"catalogue add digits --split iid {options}")[0] == 0
+    assert [recipe.given for recipe in recipes] == [given]
 
 
 def test_recommend_prints_one_json_object(fedlib):

@@ -80,6 +80,10 @@ class Recommendation:
         return training_code(self.algorithm, self.recipe, "recipe")
 
     @property
+    def options(self) -> str:
+        return f"--algorithm {algorithms.label(self.algorithm)}"
+
+    @property
     def verdict(self) -> str:
         best = self.ranking.index[0]
         if self.doubts and not self.verified:

@@ -66,6 +66,11 @@ class Search:
         changed = f"dataclasses.replace(recipe, learning_rate={self.recipe.learning_rate})"
         return training_code(self.algorithm, self.recipe, changed)
 
+    @property
+    def options(self) -> str:
+        name = algorithms.label(self.algorithm)
+        return f"--algorithm {name} --learning-rate {self.recipe.learning_rate}"
+
     def to_json(self) -> dict[str, Any]:
         return {
             "algorithm": algorithms.label(self.algorithm),

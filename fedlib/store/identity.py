@@ -31,11 +31,6 @@ HEAP_TYPE = 1 << 9  # set on every class that Python code has made
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 
 
-def later(default: Any) -> Any:
-    """A setting that records predate. While it holds its default it is left out of their keys."""
-    return dataclasses.field(default=default, metadata={"later": True})
-
-
 def digest(description: Any) -> str:
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:20]
 
