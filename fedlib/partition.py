@@ -4,7 +4,6 @@ Dirichlet, Labels, Quantity and Noise follow Li, Diao, Chen and He, "Federated L
 Non-IID Data Silos: An Experimental Study" (NIID-Bench).
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,10 +57,8 @@ class _Redrawn(Partition):
     def _first_to_fit(
         self, draw: Callable[[], np.ndarray], samples: int, clients: int, attempts: int
     ) -> np.ndarray:
-        goal, remedy = (
-            f"{clients} clients {self.min_size} samples each",
-            "lower clients or min_size",
-        )
+        goal = f"{clients} clients {self.min_size} samples each"
+        remedy = "lower clients or min_size"
         if clients * self.min_size > samples:
             raise InputError(f"{self}: {samples:,} samples cannot give {goal}; {remedy}")
         for _ in range(attempts):
@@ -82,11 +79,12 @@ class Dirichlet(_Redrawn):
         totals = np.bincount(labels)
 
         def draw() -> np.ndarray:
-            counts, sizes = np.zeros((len(totals), clients), int), np.zeros(clients, int)
+            counts = np.zeros((len(totals), clients), int)
+            sizes = np.zeros(clients, int)
             for label, shares in enumerate(rng.dirichlet([self.beta] * clients, len(totals))):
                 shares *= sizes < len(labels) / clients
                 if not shares.any():
-                    return 0 * counts
+                    return np.zeros_like(counts)  # a draw that cannot fit
                 counts[label] = _cut(shares / shares.sum(), totals[label])
                 sizes += counts[label]
             return counts
@@ -103,7 +101,8 @@ class Quantity(_Redrawn):
             return _cut(rng.dirichlet(np.full(clients, self.beta)), len(labels))[None]
 
         attempts = max(1000, 500_000 // (clients + 10))
-        return _deal(0 * labels, self._first_to_fit(draw, len(labels), clients, attempts), rng)
+        counts = self._first_to_fit(draw, len(labels), clients, attempts)
+        return _deal(np.zeros_like(labels), counts, rng)  # as if all were of one class
 
 
 @dataclass(frozen=True)
@@ -119,28 +118,14 @@ class ClientDirichlet(Partition):
         left = np.bincount(labels)
         priors = rng.dirichlet([self.beta] * len(left), clients)
         counts = np.zeros((len(left), clients), int)
+        # Clients take turns to pick a class. When one asks for a class that has run out, the
+        # turns that remain are drawn again without it.
         turns = IID().owners(labels, clients, rng)
-        while len(turns):  # each pass ends where a class runs out
-            # A pass owns a draw for every turn that is left, and makes only those that it needs.
-            start = _set_aside(rng, len(turns))
-            served, still_open = 0, np.flatnonzero(left)
-            mass = priors[:, still_open]
-            mass[mass.sum(1) < 1e-300] = 1
-            edges = mass.cumsum(1)
-            edges /= edges[:, -1:]
-            while served < len(turns):
-                block = slice(served, served + TURNS_AT_ONCE)
-                picks = still_open[
-                    (edges[turns[block]] <= start.random((len(turns[block]), 1))).sum(1)
-                ]
-                overdrawn = pd.Series(picks).groupby(picks).cumcount().to_numpy() >= left[picks]
-                taken = int(overdrawn.argmax()) if overdrawn.any() else len(picks)
-                np.add.at(counts, (picks[:taken], turns[block][:taken]), 1)
-                left = left - np.bincount(picks[:taken], minlength=len(left))
-                served += taken
-                if overdrawn.any():
-                    break
-            turns = turns[served:]
+        while len(turns):
+            picks = _pick_until_refused(turns, priors, left, rng)
+            np.add.at(counts, (picks, turns[: len(picks)]), 1)
+            left -= np.bincount(picks, minlength=len(left))
+            turns = turns[len(picks) :]
         return _deal(labels, counts, rng)
 
 
@@ -238,12 +223,28 @@ def parse(text: str) -> Partition:
     return dataclasses.replace(parts[1], split=parts[0])
 
 
-def _set_aside(rng: Any, draws: int) -> Rng:
-    """A generator of this one's next draws, which this one then skips."""
-    aside, before = copy.deepcopy(rng), rng.bit_generator.state
-    skipped = rng.bit_generator.advance(draws).state["state"]
-    rng.bit_generator.state = before | {"state": skipped}
-    return aside
+def _pick_until_refused(
+    turns: np.ndarray, priors: np.ndarray, left: np.ndarray, rng: Rng
+) -> np.ndarray:
+    """The class that each turn's client picks, up to the first pick that has no sample `left`."""
+    in_stock = np.flatnonzero(left)
+    weights = priors[:, in_stock]
+    weights[weights.sum(1) < 1e-300] = 1  # a client whose classes are all gone takes any
+    edges = weights.cumsum(1)
+    edges /= edges[:, -1:]
+    draws = rng.random(len(turns))
+    picks = []
+    for start in range(0, len(turns), TURNS_AT_ONCE):
+        block = slice(start, start + TURNS_AT_ONCE)
+        wanted = in_stock[(edges[turns[block]] <= draws[block, None]).sum(1)]
+        asked_before = pd.Series(wanted).groupby(wanted).cumcount().to_numpy()
+        refused = np.flatnonzero(asked_before >= left[wanted])
+        if len(refused):
+            picks.append(wanted[: refused[0]])
+            break
+        picks.append(wanted)
+        left = left - np.bincount(wanted, minlength=len(left))
+    return np.concatenate(picks)
 
 
 def _cut(shares: np.ndarray, total: int) -> np.ndarray:
