@@ -2,6 +2,8 @@
 
 import zipfile
 import zlib
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,78 +12,126 @@ import torch
 from PIL import Image
 
 from fedlib.data import names
-from fedlib.data.dataset import Dataset
+from fedlib.data.dataset import Samples
 from fedlib.data.images.decoding import decode
-from fedlib.data.images.folders import as_images
-from fedlib.data.labels import under_one_list
+from fedlib.data.labels import as_column, to_numpy, under_one_list
+from fedlib.data.preparation import as_array
+from fedlib.data.rows import Rows
 from fedlib.errors import InputError
 from fedlib.memory import check_data_fits
 
 
-def read_npz(file: Path, reading: names.Reading) -> Dataset:
+def read_npz(file: Path, reading: names.Reading) -> Rows:
+    arrays = _arrays_in(file)
+    label_names = [reading.label_column] if reading.label_column else ["y", "labels", "label"]
+    client_names = [reading.client_column] if reading.client_column else names.CLIENT_NAMES
+
+    def find(split: str, wanted: Sequence[str], option: str = "") -> np.ndarray | None:
+        """Such as x_val or val_x. Plain x is for training, and there an `option` requires one."""
+        words = [word for word, meant in names.SPLITS.items() if meant == split]
+        keys = [key for a in wanted for b in words for key in (f"{a}_{b}", f"{b}_{a}")]
+        key = names.find(file, arrays, keys)
+        if key is None and split == "train":
+            key = names.find(file, arrays, wanted, option)
+        return arrays.get(key)
+
+    parts = {}
+    for split in names.ROLES:
+        x = find(split, ["x", "images"], "its samples")
+        y = find(split, label_names, "its labels")
+        clients = find(split, client_names, "client_column" if reading.client_column else "")
+        if y is not None:
+            parts[split] = _checked(file, split, x, y, clients)
+    return Rows(
+        x=_joined({split: part.x for split, part in parts.items()}),
+        y=np.concatenate([part.y for part in parts.values()]),
+        client=np.concatenate([np.full(len(p.y), p.clients, object) for p in parts.values()]),
+        split=np.repeat(list(parts), [len(part.y) for part in parts.values()]),
+        class_names=arrays["class_names"].tolist() if "class_names" in arrays else None,
+    )
+
+
+def _arrays_in(file: Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(file) as archive:
             check_data_fits(str(file), sum(member.file_size for member in archive.infolist()))
         with np.load(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
+            return dict(archive)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise InputError(f"{file} is not a readable NPZ of plain arrays: {error}") from error
-    roles = (
-        ("x", "images"),
-        [reading.label_column] if reading.label_column else ("y", "labels", "label"),
-        [reading.client_column] if reading.client_column else names.CLIENT_NAMES,
-    )
-
-    def find(split: str, words: Any, option: str = "") -> np.ndarray | None:
-        said = [word for word, meant in names.SPLITS.items() if meant == split]
-        keys = [form.format(w, s) for w in words for s in said for form in ("{}_{}", "{1}_{0}")]
-        return arrays.get(names.find(file, arrays, [*words, *keys] if option else keys, option))
-
-    parts = {
-        split: [find(split, words) for words in roles] for split in ("train", "validation", "test")
-    }
-    for place, option in enumerate(("its samples", "its labels", "client_column")):
-        if parts["train"][place] is None and (place < 2 or reading.client_column):
-            parts["train"][place] = find("train", roles[place], option)
-    if parts["train"][2] is None:
-        parts["train"][2] = arrays.get(names.find(file, arrays, roles[2]))
-    for split, (x, y, _) in parts.items():
-        if x is None and y is not None:
-            raise InputError(f"{file} has {split} labels, but no x_{split}")
-    labelled = {split: part for split, part in parts.items() if part[1] is not None}
-    return names.assemble(file, labelled, arrays.get("class_names"))
 
 
-def from_torch(train: Any, test: Any = None, image_size: int | None = None) -> Dataset:
+def _checked(
+    file: Path, split: str, x: np.ndarray | None, y: np.ndarray, clients: np.ndarray | None
+) -> Samples:
+    """Once the splits are joined, a column of another length would shift every later row."""
+    if x is None or not x.ndim or not x.size:
+        raise InputError(f"{file} has {split} labels, but no x_{split}")
+    y = as_column(f"y_{split}", y)
+    clients = None if clients is None else as_column(f"{split}_clients", clients)
+    for name, column in ((f"y_{split}", y), (f"{split}_clients", clients)):
+        if column is not None and len(column) != len(x):
+            raise InputError(f"x_{split} has {len(x):,} rows, but {name} has {len(column):,}")
+    return Samples(x, y, clients)
+
+
+def _joined(splits: dict[str, np.ndarray]) -> np.ndarray:
+    """NumPy would quietly join pixels from 0 to 255 with floats from 0 to 1."""
+    train = splits["train"]
+    if len(splits) == 1:
+        return train
+    for split, x in splits.items():
+        alike = x.dtype == train.dtype or x.dtype.kind == train.dtype.kind != "u"
+        if not alike or x.shape[1:] != train.shape[1:]:
+            raise InputError(
+                f"x_train holds {train.dtype} samples of shape {train.shape[1:]}, "
+                f"but x_{split} {x.dtype} of shape {x.shape[1:]}"
+            )
+    check_data_fits("joining the splits", sum(x.nbytes for x in splits.values()))
+    return np.concatenate(list(splits.values()))
+
+
+def from_torch(train: Any, test: Any = None, image_size: int | None = None) -> Rows:
     """Read torch data sets of (sample, label) pairs once; their transforms are not run again."""
-    if not len(train) or not isinstance(train[0], tuple | list) or len(train[0]) < 2:
+    sets = {"train": train} if test is None else {"train": train, "test": test}
+    sizes = [len(data) for data in sets.values()]
+    first = train[0] if all(sizes) else None
+    if not isinstance(first, tuple | list) or len(first) < 2:
         raise InputError("a torch Dataset must yield (sample, label) pairs")
-    sets = [train] if test is None else [train, test]
-    check_data_fits("the torch Dataset", 2 * np.asarray(train[0][0]).nbytes * sum(map(len, sets)))
-    items = [(*part[row][:2], _classes(part, row)) for part in sets for row in range(len(part))]
-    x: Any = [item[0].numpy(force=True) if torch.is_tensor(item[0]) else item[0] for item in items]
-    if opened := isinstance(x[0], Image.Image):
-        x = decode([(f"sample {row}", image) for row, image in enumerate(x)], image_size)
-    by_list: dict[int, list[int]] = {}
-    for row, item in enumerate(items):
-        by_list.setdefault(id(item[2]), []).append(row)
-    groups = [
-        ([np.asarray(items[r][1]) for r in rows], items[rows[0]][2]) for rows in by_list.values()
-    ]
-    labels, class_names = under_one_list(groups)
-    y, size = np.concatenate(labels)[np.argsort(np.concatenate(list(by_list.values())))], len(train)
-    parts = {"train": (x[:size], y[:size], None), "test": (x[size:], y[size:], None)}
-    data = names.assemble("the data", dict(list(parts.items())[: len(sets)]), class_names)
-    return as_images(data) if opened else data
+    check_data_fits("the torch Dataset", 2 * to_numpy(first[0]).nbytes * sum(sizes))
+    places = [(data, row) for data in sets.values() for row in range(len(data))]
+    samples, labels = zip(*(data[row][:2] for data, row in places), strict=True)
+    y, class_names = _numbered(labels, [_class_names(data, row) for data, row in places])
+    decoded = isinstance(samples[0], Image.Image)
+    if decoded:
+        x = decode([(f"sample {row}", image) for row, image in enumerate(samples)], image_size)
+    else:
+        arrays = [to_numpy(sample) for sample in samples]
+        parts = {"train": arrays[: len(train)], "test": arrays[len(train) :]}
+        x = _joined({split: as_array(f"x_{split}", parts[split]) for split in sets})
+    return Rows(x, y, np.full(len(y), None), np.repeat(list(sets), sizes), class_names, decoded)
 
 
-def _classes(data: Any, row: int) -> Any:
+def _numbered(
+    labels: Sequence[object], lists: list[Sequence[str] | None]
+) -> tuple[np.ndarray, list[str] | None]:
+    """Labels that each count in their own list of class names, under one list."""
+    rows_by_list = defaultdict(list)
+    for row, names_list in enumerate(lists):
+        rows_by_list[id(names_list)].append(row)
+    groups = list(rows_by_list.values())
+    parts = [([to_numpy(labels[row]) for row in rows], lists[rows[0]]) for rows in groups]
+    numbered, class_names = under_one_list(parts)
+    return np.concatenate(numbered)[np.argsort(np.concatenate(groups))], class_names
+
+
+def _class_names(data: Any, row: int) -> Sequence[str] | None:
     """The names that this row's label counts in, through torch's wrappers."""
     if isinstance(data, torch.utils.data.Subset):
-        return _classes(data.dataset, int(data.indices[row]))
+        return _class_names(data.dataset, int(data.indices[row]))
     if isinstance(data, torch.utils.data.ConcatDataset):
         part = int(np.searchsorted(data.cumulative_sizes, row, side="right"))
-        return _classes(data.datasets[part], row - [0, *data.cumulative_sizes][part])
+        return _class_names(data.datasets[part], row - [0, *data.cumulative_sizes][part])
     return None if getattr(data, "target_transform", None) else getattr(data, "classes", None)

@@ -10,7 +10,9 @@ from typing import Any
 from fedlib.data.dataset import Dataset
 from fedlib.data.tables.cells import column_key
 from fedlib.errors import InputError, check_choice
+from fedlib.specs import later
 
+ROLES = ("train", "validation", "test")
 SPLITS = dict.fromkeys(("train", "training"), "train")
 SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval"), "validation")
 SPLITS |= dict.fromkeys(("test", "testing", "holdout", "heldout"), "test")
@@ -22,16 +24,19 @@ CLIENT_NAMES = ("client", "client_id", "clients", "client_ids")
 LABEL_NAMES = ("label", "fine_label", "labels", "target", "class")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
-    """The options of `load` that say how files are read."""
+    """The options of `load` and `Subset` that say how files are read.
 
-    image_size: int | None = None
-    label_column: str | None = None
-    client_column: str | None = None
-    ignore: tuple[str, ...] = ()
-    categories: tuple[str, ...] = ()
-    layout: str | None = None
+    In a table, `ignore` names columns to leave out, and `categories` those whose numbers are codes.
+    `layout` is "classes" or "clients": what the outer folders are, where that could be either.
+    """
+
+    label_column: str | None = later(None)
+    client_column: str | None = later(None)
+    ignore: Sequence[str] = later(())
+    categories: Sequence[str] = later(())
+    layout: str | None = later(None)
 
     def __post_init__(self) -> None:
         if self.layout is not None:
@@ -39,6 +44,12 @@ class Reading:
         for option in ("ignore", "categories"):
             names = getattr(self, option)
             object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of the options above that were given."""
+        defaults = vars(Reading())
+        return {name: vars(self)[name] for name in defaults if vars(self)[name] != defaults[name]}
 
     @property
     def label_names(self) -> tuple[str, ...]:
@@ -53,7 +64,9 @@ def visible(folder: Path) -> list[Path]:
 
 
 def files_under(path: Path) -> list[Path]:
-    return [f for entry in visible(path) for f in files_under(entry)] if path.is_dir() else [path]
+    if not path.is_dir():
+        return [path]
+    return [file for entry in visible(path) for file in files_under(entry)]
 
 
 def split_in(name: str) -> tuple[str | None, str]:
@@ -79,36 +92,47 @@ def locate(
     if files == [root]:
         return {root: (None, "")}
     paths = {file: file.relative_to(root).with_suffix("").parts for file in files}
-    parts = {part for names in paths.values() for part in names}
-    named, mentions = splits_among(parts), {p: split for p in parts if (split := split_in(p)[0])}
-    if "train" in mentions.values() and layout is None:
-        named = mentions
-    elif (unclear := sorted(mentions.keys() - named.keys())) and layout is None and len(files) > 1:
+    splits = _splits_in_paths(root, list(paths.values()), layout)
+    places = {}
+    for file, names in paths.items():
+        split = next((splits[name] for name in names if name in splits), None)
+        if split is None and "train" in splits.values():
+            raise InputError(f"{file} is in neither the train nor the test split")
+        if split != "unused":
+            rest = [_own_words(name, name in splits) for name in names]
+            places[file] = split, "/".join(filter(None, rest))
+    return places
+
+
+def _splits_in_paths(
+    root: Path, paths: list[tuple[str, ...]], layout: str | None
+) -> dict[str, str]:
+    """The names that stand for splits. Beside a training split, a mention is enough."""
+    names = {name for path in paths for name in path}
+    certain = splits_among(names)
+    if layout is not None:
+        return certain
+    mentions = {name: split for name in names if (split := split_in(name)[0])}
+    if "train" in mentions.values():
+        return mentions
+    unclear = mentions.keys() - certain.keys()
+    if unclear and len(paths) > 1:
         raise InputError(
-            f"{unclear[0]!r} in {root} could be a split (call it test or val), or a client "
+            f"{min(unclear)!r} in {root} could be a split (call it test or val), or a client "
             "(layout='clients')"
         )
-
-    def rest(part: str) -> str:
-        name = re.sub(SHARD, "", part)
-        if part in named:
-            name = re.sub(SPLIT_WORD, "", name).strip("-_ .") if split_in(name)[1] else ""
-        return "" if name == "data" else name
-
-    places = {
-        file: (
-            next((named[n] for n in names if n in named), None),
-            "/".join(filter(None, map(rest, names))),
-        )
-        for file, names in paths.items()
-    }
-    unnamed = [file for file, (split, _) in places.items() if split is None]
-    if unnamed and "train" in named.values():
-        raise InputError(f"{unnamed[0]} is in neither the train nor the test split")
-    return {file: place for file, place in places.items() if place[0] != "unused"}
+    return certain
 
 
-def find(source: Any, present: Iterable[Any], wanted: Sequence[str], option: str = "") -> Any:
+def _own_words(name: str, is_split: bool) -> str:
+    """A name without its split or its shard's number: "north" for north_train-00001-of-00002."""
+    name = re.sub(SHARD, "", name)
+    if is_split:
+        name = re.sub(SPLIT_WORD, "", name).strip("-_ .") if split_in(name)[1] else ""
+    return "" if name == "data" else name
+
+
+def find(source: object, present: Iterable[Any], wanted: Sequence[str], option: str = "") -> Any:
     """The first of the wanted names that is present. With an `option` to name, one must be."""
     by_key = {column_key(name): name for name in present}
     found = next((by_key[key] for key in map(column_key, wanted) if key in by_key), None)
@@ -119,20 +143,32 @@ def find(source: Any, present: Iterable[Any], wanted: Sequence[str], option: str
     return found
 
 
-def find_labels(source: Any, present: Iterable[Any], reading: Reading) -> Any:
+def find_labels(source: object, present: Iterable[Any], reading: Reading) -> Any:
     return find(source, present, reading.label_names, "label_column")
 
 
-def find_clients(source: Any, present: Iterable[Any], reading: Reading, needed: bool) -> Any:
+def find_clients(source: object, present: Iterable[Any], reading: Reading, needed: bool) -> Any:
     if reading.client_column is None:
         return find(source, present, CLIENT_NAMES)
-    return find(source, present, [reading.client_column], "client_column" * needed)
+    return find(source, present, [reading.client_column], "client_column" if needed else "")
 
 
-def assemble(source: Any, parts: dict[str, Any], class_names: Any = None) -> Dataset:
+def assemble(
+    source: object, parts: dict[str, Any], class_names: Sequence[str] | None = None
+) -> Dataset:
     """The data set of these splits, each (x, y, clients)."""
     if "train" not in parts:
         raise InputError(f"{source} has nothing to train on")
-    (x, y, clients), (x_test, y_test, owners) = parts["train"], parts.get("test", [None] * 3)
-    others = {"test_clients": owners, "validation": parts.get("validation"), "copy": False}
-    return Dataset(x, y, x_test, y_test, class_names=class_names, clients=clients, **others)
+    x, y, clients = parts["train"]
+    x_test, y_test, test_clients = parts.get("test", (None, None, None))
+    return Dataset(
+        x,
+        y,
+        x_test,
+        y_test,
+        class_names=class_names,
+        clients=clients,
+        test_clients=test_clients,
+        validation=parts.get("validation"),
+        copy=False,
+    )

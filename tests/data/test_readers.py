@@ -355,6 +355,22 @@ def test_npz_samples_pair_with_their_own_labels_and_text_keeps_its_name(tmp_path
     assert [data.class_names[label] for label in data.y_train] == y
 
 
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"x_test": GREY / 255}, "x_train holds uint8.*x_test float64"),
+        ({"x_test": GREY[:, :5]}, r"x_test uint8 of shape \(5, 8\)"),
+        ({"y_train": Y[1:], "y_test": [*Y, 0]}, "x_train has 24 rows, but y_train has 23"),
+        ({"client": Y[1:]}, "x_train has 24 rows, but train_clients has 23"),
+    ],
+)
+def test_npz_splits_that_do_not_match_are_not_joined(changed, message, tmp_path):
+    arrays = {"x_train": GREY, "y_train": Y, "x_test": GREY, "y_test": Y}
+    np.savez(tmp_path / "d.npz", **arrays | changed)
+    with pytest.raises(fl.InputError, match=message):
+        fl.load(tmp_path / "d.npz")
+
+
 def test_torch_data_sets_are_matched_by_class_name_through_wrappers(tmp_path):
     train = ImageFolder(tree(tmp_path / "a", "ant", "bee", "cat"))
     test = ImageFolder(tree(tmp_path / "b", "bee", "cat"))

@@ -1,9 +1,13 @@
+import functools
 import hashlib
+import http.server
 import io
+import threading
 import types
 
 import huggingface_hub
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -110,13 +114,27 @@ def test_a_small_subset_has_a_small_test_set_unless_all_is_asked_for():
     assert keys[0] == keys[1] != keys[2]
 
 
-def test_the_hospitals_are_downloaded_aloud_and_checked_by_digest(monkeypatch):
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A folder that stands in for the heart data's source."""
+    (tmp_path / "served").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(builtin, "HEART_SOURCE", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield tmp_path / "served"
+        server.shutdown()
+
+
+def test_the_hospitals_are_downloaded_aloud_and_checked_by_digest(served, monkeypatch):
     rng = np.random.default_rng(0)
     made_up = "".join(
         ",".join(map(str, [*rng.integers(1, 4, 12), "?", row % 2])) + "\n" for row in range(20)
     )
-    monkeypatch.setattr(builtin, "urlopen", lambda *_, **__: io.BytesIO(made_up.encode()))
-    with pytest.warns(UserWarning, match="40 kB"), pytest.raises(fl.InputError, match="digest"):
+    for name, _ in builtin.HOSPITALS.values():
+        (served / name).write_bytes(made_up.encode())
+    with pytest.warns(UserWarning, match="40 kB"), pytest.raises(fl.InputError, match="MD5"):
         fl.load("heart")
     assert not list(data_folder().rglob("*.data"))
     digest = hashlib.md5(made_up.encode()).hexdigest()
@@ -130,3 +148,32 @@ def test_the_hospitals_are_downloaded_aloud_and_checked_by_digest(monkeypatch):
         ["healthy", "disease"],
     )
     assert fl.load("heart", seed=1).digest != fl.load("heart").digest
+    (data_folder() / "heart" / name).write_text("edited")
+    with pytest.raises(fl.InputError, match=f"{name} is not the published file"):
+        fl.load("heart")
+
+
+@pytest.mark.filterwarnings("ignore:no test set")
+def test_a_subset_reads_as_load_does(tmp_path):
+    path = tmp_path / "rows.csv"
+    columns = {"kind": Y % 2, "site": Y % 5, "ward": Y % 3, "leak": Y, "dose": X[:, 0, 0, 0]}
+    pd.DataFrame(columns).to_csv(path, index=False)
+    options = {"label_column": "kind", "client_column": "site", "categories": ["ward"]}
+    data = fl.load(path, ignore="leak", size=100, **options)
+    assert (data.x_train.shape, len(set(data.clients))) == ((100, 4), 5)
+    lazy = fl.Subset(path, ignore="leak", size=100, **options)
+    assert fl.Federation(lazy).dataset.digest == data.digest
+    assert fl.load(fl.Subset(path, size=100, **options), ignore="leak").digest == data.digest
+
+
+def test_built_in_data_with_other_labels_does_not_share_the_records_of_its_name():
+    (data_folder() / "cifar100").mkdir(parents=True)
+    arrays = {"x_train": X, "x_test": X, "y_train": Y, "y_test": Y}
+    np.savez(data_folder() / "cifar100/d.npz", coarse_train=Y % 4, coarse_test=Y % 4, **arrays)
+    fine, coarse = (
+        fl.Federation(fl.Subset("cifar100", label_column=column), fl.partition.IID())
+        for column in (None, "coarse")
+    )
+    assert (fine.dataset.classes, coarse.dataset.classes) == (20, 4)
+    assert "label_column" not in fine.specification()["data"]
+    assert coarse.specification()["data"] == coarse.dataset.digest

@@ -1,12 +1,14 @@
 """Decode image files, however they were saved, into one array."""
 
 import io
+import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,7 +24,15 @@ SIZES_SAMPLED = 500
 LONGEST_SIDE = 256  # a round on full-size photographs would take hours
 
 
-def decode(pictures: Sequence[Picture], size: int | tuple[int, int] | None) -> np.ndarray:
+class Pictures(Protocol):
+    """A list, or anything else that can be counted and gone through twice."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Picture]: ...
+
+
+def decode(pictures: Pictures, size: int | tuple[int, int] | None) -> np.ndarray:
     """uint8 N×H×W×C, or float N×C×H×W if any has over 8 bits. C is 1 if none has colour."""
     height, width = (size, size) if isinstance(size, int) else size or _default_size(pictures)
     shape = (len(pictures), height, width, 3)
@@ -42,13 +52,15 @@ def decode(pictures: Sequence[Picture], size: int | tuple[int, int] | None) -> n
         pixels = pixels[..., :1].copy()
     if pixels.dtype == np.uint8:
         return pixels
-    if all(
-        np.abs(255 * image - (255 * image).round().clip(0, 255)).max() < 1e-4 for image in pixels
-    ):
-        return (255 * pixels).round().astype(np.uint8)  # 8-bit levels in a wider file
+    if all(map(_has_8_bit_levels, pixels)):
+        return (255 * pixels).round().astype(np.uint8)
     if shallow and np.abs(pixels).max() > 2:
         raise InputError(f"{shallow} has 8 bits, but other images hold values in their own units")
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+
+
+def _has_8_bit_levels(image: np.ndarray) -> bool:
+    return np.abs(255 * image - (255 * image).round().clip(0, 255)).max() < 1e-4
 
 
 def _read(picture: Picture, width: int, height: int) -> np.ndarray:
@@ -88,7 +100,8 @@ def resize(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     what = f"resizing {len(images):,} images to {size[1]}×{size[0]}"
     check_data_fits(what, values * (2 * len(images) * images.itemsize + 8))
     resized = []
-    for start in range(0, len(images), step := max(1, int(2**24 // values))):
+    step = max(1, int(2**24 // values))
+    for start in range(0, len(images), step):
         chunk = torch.tensor(images[start : start + step])
         chunk = chunk if deep else chunk.permute(0, 3, 1, 2).float()
         pooled = torch.nn.functional.adaptive_avg_pool2d(chunk, (size[0], size[1]))
@@ -112,10 +125,10 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         raise InputError(f"{name} is not a readable image: {error}") from error
 
 
-def _default_size(pictures: Sequence[Picture]) -> tuple[int, int]:
+def _default_size(pictures: Pictures) -> tuple[int, int]:
     """The commonest height and width, scaled down if they are large."""
     sizes: Counter[tuple[int, int]] = Counter()
-    for picture in pictures[:: -(-len(pictures) // SIZES_SAMPLED)]:
+    for picture in islice(pictures, 0, None, math.ceil(len(pictures) / SIZES_SAMPLED)):
         with _opened(picture) as image:
             # The base method reads the header only; PNG's own would decode the whole image.
             on_its_side = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
