@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import struct
 import types
 import unicodedata
 import warnings
@@ -60,6 +61,8 @@ def deep(image, path):
         {"save": lambda image, path: image.convert("P").save(path)},
         {"save": deep},
         {"save": on_its_side},
+        {"save": on_its_side, "name": "{}.tif"},
+        {"save": deep, "name": "{}.pgm"},
     ],
 )
 def test_image_folders(habit, tmp_path):
@@ -294,6 +297,83 @@ def test_deep_images_keep_their_levels_on_one_scale(kind, tmp_path):
     np.testing.assert_allclose(
         run.predict_proba(path), run.predict_proba(data.x_test[-1:]), atol=1e-6
     )
+
+
+LEVELS = np.random.default_rng(0).integers(65536, size=(6, 8, 4), dtype=np.uint16)
+RGB, ALPHA = LEVELS[..., :3] / 65535, LEVELS[..., 3:] / 65535
+ON_WHITE = RGB * ALPHA + 1 - ALPHA
+PREMULTIPLIED = (np.dstack([RGB * ALPHA, ALPHA]) * 65535).round().astype(np.uint16)
+
+
+def tiff(levels, photometric="rgb", **options):
+    levels = np.ascontiguousarray(levels)
+    return imagecodecs.tiff_encode(levels, photometric=photometric, **options)
+
+
+def planar(levels, **options):
+    return tiff(levels.transpose(2, 0, 1), planarconfig="separate", **options)
+
+
+def tiff_on_its_side(levels):
+    """The encoder writes no orientation, so that tag takes the place of one with its default."""
+    contiguous, turned = (struct.pack("<HHIH", tag, 3, 1, n) for tag, n in [(284, 1), (274, 6)])
+    return tiff(np.rot90(levels), byteorder="<").replace(contiguous, turned)
+
+
+def png(levels):
+    return bytes(imagecodecs.png_encode(np.ascontiguousarray(levels)))
+
+
+def load_copies(content, suffix, root):
+    for folder in cross("train test", "a b"):
+        (root / folder).mkdir(parents=True)
+        (root / folder / f"0.{suffix}").write_bytes(content)
+    return fl.load(root)
+
+
+DEEP_COLOUR = {
+    "plain.tif": (tiff(LEVELS[..., :3]), RGB),
+    "big-endian.tif": (tiff(LEVELS[..., :3], byteorder=">"), RGB),
+    "planar.tif": (planar(LEVELS[..., :3]), RGB),
+    "planar-compressed.tif": (planar(LEVELS[..., :3], compression="deflate"), RGB),
+    "planar-alpha.tif": (planar(LEVELS, extrasample="unassalpha"), ON_WHITE),
+    "premultiplied.tif": (tiff(PREMULTIPLIED, extrasample="assocalpha"), ON_WHITE),
+    "spare-channel.tif": (tiff(LEVELS, extrasample="unspecified"), RGB),
+    "on-its-side.tif": (tiff_on_its_side(LEVELS[..., :3]), RGB),
+    "alpha.png": (png(LEVELS), ON_WHITE),
+    "grey-alpha.png": (png(LEVELS[..., [0, 3]]), ON_WHITE[..., :1]),
+}
+
+
+@pytest.mark.parametrize("name", DEEP_COLOUR)
+def test_16_bit_channels_are_read_however_they_are_stored(name, tmp_path):
+    content, expected = DEEP_COLOUR[name]
+    data = load_copies(content, name, tmp_path)
+    np.testing.assert_allclose(data.x_train[0], expected.transpose(2, 0, 1), atol=2e-5)
+    opened = Image.open(io.BytesIO(content))
+    np.testing.assert_array_equal(data.preparation(opened)[0], data.x_train[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix"),
+    [
+        (tiff(LEVELS, "separated"), "tif"),
+        (planar(LEVELS[..., :3])[:-40], "tif"),
+        (png(LEVELS)[:-90], "png"),
+    ],
+    ids=["CMYK", "cut TIFF", "cut PNG"],
+)
+def test_16_bit_images_that_cannot_be_read_are_named(content, suffix, tmp_path):
+    with pytest.raises(fl.InputError, match=f"0.{suffix} is not a readable image"):
+        load_copies(content, suffix, tmp_path)
+
+
+def test_a_bitmap_with_16_bits_to_a_pixel_has_8_bit_channels(tmp_path):
+    masks = [0xF800, 0x07E0, 0x001F]
+    header = struct.pack("<2sI4xIIiiHHII16x3I", b"BM", 74, 66, 40, 4, 1, 1, 16, 3, 8, *masks)
+    data = load_copies(header + struct.pack("<4H", *masks, 0xFFFF), "bmp", tmp_path)
+    assert data.x_train.dtype == np.uint8
+    assert data.x_train[0, 0].tolist() == [[255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 255]]
 
 
 def test_a_stack_of_images_is_not_cut_to_its_first(tmp_path):

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
+from PIL.ExifTags import Base as Tag
 
 from fedlib.display import bar
 from fedlib.errors import InputError
@@ -21,6 +22,7 @@ from fedlib.memory import check_data_fits
 # What to call an image in an error, and the image: a file, its bytes, or already opened.
 Picture = tuple[str, Path | bytes | Image.Image]
 SIZES_SAMPLED = 500
+SEPARATE_PLANES = 2  # a TIFF that stores its channels one after another
 LONGEST_SIDE = 256  # a round on full-size photographs would take hours
 
 
@@ -65,24 +67,60 @@ def _has_8_bit_levels(image: np.ndarray) -> bool:
 
 def _read(picture: Picture, width: int, height: int) -> np.ndarray:
     """H×W×C. 16-bit white becomes 1, and floats and 32-bit integers keep their units."""
-    name, source = picture
     with _opened(picture) as stored:
         if stored.format == "TIFF" and getattr(stored, "n_frames", 1) > 1:
-            raise InputError(f"{name} is a stack of images; give volumes as float arrays")
-        if stored.mode[0] not in "IF" and ";16" in str(getattr(stored, "tile", "")):
-            import imagecodecs  # Pillow keeps only the upper byte of 16-bit colour
-
-            raw: Any = source.read_bytes() if isinstance(source, Path) else source
-            levels = imagecodecs.imread(raw)[..., : 3 if stored.mode[:3] == "RGB" else 1]
-        elif (image := ImageOps.exif_transpose(stored)).mode[0] in "IF":
-            levels = np.asarray(image)[..., None]
+            raise InputError(f"{picture[0]} is a stack of images; give volumes as float arrays")
+        if stored.mode[0] in "IF":
+            grey = np.asarray(ImageOps.exif_transpose(stored))
+            # Pillow widens a 16-bit PGM to 32 bits.
+            is_pgm = stored.format == "PPM" and stored.mode == "I"
+            planes = [Image.fromarray(as_levels(grey.astype(np.uint16) if is_pgm else grey))]
+        elif isinstance(stored, ImageFile.ImageFile) and _has_16_bit_channels(stored):
+            planes = _16_bit_planes(stored)
         else:
+            image = ImageOps.exif_transpose(stored)
             if image.has_transparency_data:
                 paper = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(paper, image.convert("RGBA"))
             return np.asarray(image.convert("RGB").resize((width, height)))
-    planes = (Image.fromarray(plane) for plane in as_levels(levels).transpose(2, 0, 1))
     return np.stack([np.asarray(plane.resize((width, height))) for plane in planes], -1)
+
+
+def _has_16_bit_channels(image: ImageFile.ImageFile) -> bool:
+    if not image.tile:  # Pillow has decoded it already
+        return False
+    if image.format == "TIFF":
+        return np.max(image.getexif().get(Tag.BitsPerSample, 1)) > 8
+    return image.format == "PNG" and ";16" in str(image.tile)
+
+
+def _16_bit_planes(image: ImageFile.ImageFile) -> list[Image.Image]:
+    """The channels, upright and laid on white. Pillow would keep only their upper bytes."""
+    import imagecodecs
+
+    if image.mode not in ("RGB", "RGBA"):
+        raise ValueError(f"16-bit {image.mode} is not read; save it as RGB")
+    assert image.fp is not None
+    image.fp.seek(0)
+    content = image.fp.read()
+    tags = Image.Image.getexif(image)  # PNG's own method would decode the image
+    is_tiff = image.format == "TIFF"
+    codec = imagecodecs.tiff_decode if is_tiff else imagecodecs.png_decode
+    try:
+        levels = as_levels(codec(content))
+    except (imagecodecs.TiffError, imagecodecs.PngError) as error:
+        raise ValueError(error) from error
+    if not is_tiff or tags.get(Tag.PlanarConfiguration) != SEPARATE_PLANES:
+        levels = levels.transpose(2, 0, 1)
+    if image.has_transparency_data:
+        colour, alpha = levels[:-1], levels[-1]
+        premultiplied = is_tiff and tags.get(Tag.ExtraSamples) in (1, (1,))
+        levels = (colour if premultiplied else colour * alpha) + (1 - alpha)
+    planes = [Image.fromarray(plane) for plane in levels[:3]]
+    for plane in planes:
+        plane.getexif()[Tag.Orientation] = tags.get(Tag.Orientation, 1)
+        ImageOps.exif_transpose(plane, in_place=True)
+    return planes
 
 
 def as_levels(pixels: np.ndarray) -> np.ndarray:
@@ -130,9 +168,13 @@ def _default_size(pictures: Pictures) -> tuple[int, int]:
     sizes: Counter[tuple[int, int]] = Counter()
     for picture in islice(pictures, 0, None, math.ceil(len(pictures) / SIZES_SAMPLED)):
         with _opened(picture) as image:
-            # The base method reads the header only; PNG's own would decode the whole image.
-            on_its_side = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
-            sizes[(image.height, image.width) if on_its_side else image.size] += 1
+            tags = Image.Image.getexif(image)  # PNG's own method would decode the image
+            width, height = image.size
+            if tags.get(Tag.Orientation, 1) > 4:  # on its side
+                if image.format == "TIFF":  # whose size Pillow may have turned already
+                    width, height = tags[Tag.ImageWidth], tags[Tag.ImageLength]
+                width, height = height, width
+            sizes[width, height] += 1
     commonest = [size for size, count in sizes.items() if count == max(sizes.values())]
     width, height = sorted(commonest)[(len(commonest) - 1) // 2]
     scale = min(1, LONGEST_SIDE / max(width, height))
