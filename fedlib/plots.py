@@ -17,7 +17,7 @@ from fedlib.runs.training import Run
 from fedlib.selection.fingerprints import Fingerprint
 from fedlib.selection.searching import Search
 from fedlib.style import COLOURS, OTHER_COLOURS, STYLE, add_legend, line_colours, literal, panels
-from fedlib.sweeps.tables import FOUND, describe_work
+from fedlib.sweeps.tables import FOUND, about_each
 
 __all__ = [
     "COLOURS",
@@ -133,7 +133,7 @@ def curves(
 
 def _described(runs: list[Run]) -> pd.DataFrame:
     specifications = [keys.specification(r.federation, r.algorithm, r.recipe, r.seed) for r in runs]
-    return describe_work(runs, specifications)
+    return about_each(runs, specifications)
 
 
 def _line_names(data: pd.DataFrame, told: list[str]) -> pd.Series:

@@ -32,5 +32,4 @@ def trained_rounds(monkeypatch):
         return train_round(simulation, *arguments)
 
     monkeypatch.setattr(rounds, "train_round", counted)
-    monkeypatch.setattr("fedlib.sweeps.local.PROCESSES_AFTER_SECONDS", 1000)
     return trained

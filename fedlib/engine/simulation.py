@@ -43,6 +43,7 @@ class Resources:
     runs_alike: int = 1  # in this process, which share what is compiled
     keep_checkpoint: bool = False  # of a finished job
     fresh: bool = False  # a job takes nothing from a finished run's checkpoint
+    replay: bool | None = field(default=None, kw_only=True)  # as for `train`
     is_small: threading.Event = field(default_factory=threading.Event)  # set for a sweep to see
     cancel: threading.Event = field(default_factory=threading.Event)
 

@@ -1,1 +1,1 @@
-"""All that is written to disk, and the names under which it is found again."""
+"""Records and checkpoints, the names under which work is found again, and safe writing."""

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fedlib import algorithms
 from fedlib.data import sources
+from fedlib.runs.training import Run
 from fedlib.store.identity import digest
 from fedlib.sweeps.jobs import AnyJob, Record
 
@@ -31,50 +32,49 @@ class Stored(dict):
         return "<record>"
 
 
-def describe_work(jobs: Sequence[Any], specifications: Sequence[dict | None]) -> pd.DataFrame:
+def about_each(jobs: Sequence[AnyJob | Run], specifications: Sequence[dict | None]) -> pd.DataFrame:
     """A row for each job or run: what it is, with a column for each setting that varies."""
     rows = [
         {
             "data": sources.name_of(job.federation.data),
             "partition": str(job.federation.partition),
             "clients": job.federation.clients,
-            "model": _model_name(job, whole),
+            "model": job.recipe.model_name,
             "algorithm": algorithms.label(job.algorithm),
             "seed": job.seed,
         }
-        for job, whole in zip(jobs, specifications, strict=True)
+        for job in jobs
     ]
-    table = pd.DataFrame(rows, columns=ABOUT)
-    places = {"data": ("federation", "data"), "partition": ("federation", "partition")}
-    for column, path in (
-        places | {"model": ("recipe", "model"), "algorithm": ("algorithm",)}
-    ).items():
-        kinds: dict[str, list[str]] = {}
-        for row, (job, whole) in enumerate(zip(jobs, specifications, strict=True)):
-            for key in path:
-                whole = whole and whole[key]
-            if whole is None:
-                continue
-            if column == "model" and "digest" in whole:  # its starting weights follow the seed
-                whole = {"code": id(job.recipe.model)}
-            elif column == "data" and isinstance(whole, dict):
-                whole = whole | {"seed": None}
-            seen = kinds.setdefault(rows[row][column], [])
-            seen += [digest(whole)] if digest(whole) not in seen else []
-            if number := seen.index(digest(whole)):
-                table.loc[row, column] += f" ({number + 1})"
+    met: dict[tuple[str, object], list[str]] = {}  # the different things that share a name
+    for row, job, whole in zip(rows, jobs, specifications, strict=True):
+        for column, identity in _identities(job, whole).items():
+            namesakes = met.setdefault((column, row[column]), [])
+            if identity not in namesakes:
+                namesakes.append(identity)
+            if identity != namesakes[0]:
+                row[column] = f"{row[column]} ({namesakes.index(identity) + 1})"
     others = pd.DataFrame([_settings(job) for job in jobs], dtype=object)
     varied = others.loc[:, others.map(repr).nunique() > 1].infer_objects()
-    return pd.concat([table, varied], axis=1)
+    return pd.concat([pd.DataFrame(rows, columns=ABOUT), varied], axis=1)
 
 
-def _model_name(job: Any, whole: dict | None) -> str:
-    automatic = whole and isinstance(job.recipe.model, str) and job.recipe.model == "auto"
-    return whole["recipe"]["model"]["name"] if whole and automatic else job.recipe.model_name
+def _identities(job: AnyJob | Run, whole: dict | None) -> dict[str, str]:
+    """What lies behind the names in a row, whatever the seed."""
+    if whole is None:
+        return {}
+    data = whole["federation"]["data"]
+    model = whole["recipe"]["model"]
+    return {
+        "data": digest(data | {"seed": None} if isinstance(data, dict) else data),
+        "partition": digest(whole["federation"]["partition"]),
+        "model": digest(id(job.recipe.model) if "digest" in model else model),
+        "algorithm": digest(whole["algorithm"]),
+    }
 
 
-def _settings(job: Any) -> dict[str, Any]:
-    federation, settings = job.federation, job.recipe.settings()
+def _settings(job: AnyJob | Run) -> dict[str, Any]:
+    federation = job.federation
+    settings = job.recipe.settings()
     settings |= {"split_seed": federation.seed, "data_seed": getattr(federation.data, "seed", 0)}
     settings |= {"validation": federation.validation, "pooled": federation.pooled}
     own = job.settings() | {"job": type(job).__name__} if isinstance(job, AnyJob) else {}
@@ -83,7 +83,7 @@ def _settings(job: Any) -> dict[str, Any]:
 
 
 def table(jobs: Sequence[AnyJob], outcomes: Sequence[Record]) -> pd.DataFrame:
-    work = describe_work(jobs, [outcome.get("specification") for outcome in outcomes])
+    work = about_each(jobs, [outcome.get("specification") for outcome in outcomes])
     work["clients"] = [
         len(o.get("label_counts", ())) or j.federation.clients
         for j, o in zip(jobs, outcomes, strict=True)
@@ -96,9 +96,9 @@ def table(jobs: Sequence[AnyJob], outcomes: Sequence[Record]) -> pd.DataFrame:
     ]
     whole = pd.concat([work, pd.DataFrame(found, columns=FOUND)], axis=1)
     for name, column in list(pd.DataFrame([dict(job.tags) for job in jobs]).items())[::-1]:
-        whole.insert(
-            0, name, column.where(column.notna(), whole.pop(name)) if name in whole else column
-        )
+        if name in whole:  # a tag takes the column's place, where a job has it
+            column = column.where(column.notna(), whole.pop(name))
+        whole.insert(0, name, column)
     return whole
 
 

@@ -1,13 +1,13 @@
-"""A job made ready to run: its key settled, and its data held where that could change."""
+"""A job made ready to run: its settings and key settled, and its data held if that could change."""
 
+import dataclasses
 import warnings
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+from filelock import FileLock, Timeout
 
 from fedlib.data import sources
-from fedlib.errors import InputError
 from fedlib.runs import keys
 from fedlib.store import records
 from fedlib.store.identity import digest
@@ -16,31 +16,31 @@ from fedlib.sweeps.jobs import AnyJob, Record
 SKIPPED: Record = {"status": "skipped", "error": "the time budget ran out"}
 
 
-@dataclass
 class Task:
-    job: AnyJob
-    specification: keys.Specification
-    data_digest: str | None
-
-    @classmethod
-    def of(cls, job: AnyJob, any_copy: bool, read: dict[Any, Any]) -> "Task":
+    def __init__(self, job: AnyJob, folder: Path, fresh: bool, any_copy: bool, read: dict) -> None:
         """`read` holds what the sweep's other jobs have read."""
-        data, seed = job.federation.data, job.federation.seed
-        if not sources.is_built_in(data):
+        data = job.federation.data
+        seed = job.federation.seed
+        if sources.is_built_in(data):
+            if sources.is_at_hand(data) and not any_copy and (data, seed) not in read:
+                read[data, seed] = sources.load_once(data, seed, read).digest
+            self.data_digest = read.get((data, seed))
+            federation = job.federation.reread()
+        else:
             # A user's data is read now and travels with the job, so it cannot change under its key.
             if id(data) not in read:
                 read[id(data)] = sources.load_once(data, seed, read)
-            job = job.on(job.federation.reread(read[id(data)]))
-            return cls(job, job.whole_specification(), job.federation.source.digest)
-        if sources.is_at_hand(data) and not any_copy and (data, seed) not in read:
-            read[data, seed] = sources.load_once(data, seed, read).digest
-        return cls(
-            job, job.on(job.federation.reread()).whole_specification(), read.get((data, seed))
-        )
-
-    @cached_property
-    def key(self) -> str:
-        return digest(self.specification)
+            self.data_digest = read[id(data)].digest
+            federation = job.federation.reread(read[id(data)])
+        resolved = federation.resolve(job.recipe)
+        self.job = dataclasses.replace(job.on(federation), recipe=resolved)
+        self.specification = self.fresh_job().whole_specification()
+        self.key = digest(self.specification)
+        self.folder = folder
+        self.partial = folder.absolute() / ".partial"
+        self.fresh = fresh
+        self.handed_back = False  # by a process that could not do it
+        self._lock = FileLock(self.partial / f"{self.key}.lock", timeout=0)
 
     def fresh_job(self) -> AnyJob:
         """A copy whose splits, and whose built-in data, are freed when it is dropped."""
@@ -48,24 +48,37 @@ class Task:
         held = None if sources.is_built_in(federation.data) else federation.source
         return self.job.on(federation.reread(held))
 
-    def recorded(self, folder: Path) -> Record | None:
+    def recorded(self) -> Record | None:
+        if self.fresh:
+            return None
         same = keys.synonyms(self.specification, self.job.federation)
-        found = (records.find(folder, digest(whole), self.data_digest) for whole in same)
+        found = (records.find(self.folder, digest(whole), self.data_digest) for whole in same)
         return next(filter(None, found), None)
 
-    def write(self, folder: Path, result: Record, checkpoint: Path | None = None) -> Record:
+    def unrecorded(self, result: Record) -> Record:
+        return {"specification": self.specification} | result
+
+    def write(self, result: Record, checkpoint: Path | None) -> Record:
         """The record. If it cannot be written, the caller still gets its scores."""
+        if result == SKIPPED:
+            return self.unrecorded(result)
         try:
-            record = records.write(folder, self.specification, result)
+            record = records.write(self.folder, self.specification, result)
         except OSError as error:
             warnings.warn(f"a result is in the table, but has no record: {error}", stacklevel=2)
-            return {"specification": self.specification, **result}
+            return self.unrecorded(result)
         if checkpoint:
             checkpoint.unlink(missing_ok=True)
         return record
 
+    def lock(self) -> bool:
+        """False if another sweep has this job. A lock dies with the process that holds it."""
+        with suppress(Timeout):
+            self._lock.acquire()
+        return self._lock.is_locked
 
-def failure(job: AnyJob, error: BaseException) -> Record:
-    reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    warnings.warn(f"{job.algorithm.name} on {job.federation} failed: {reason}", stacklevel=2)
-    return {"status": "failed", "error": reason}
+    def unlock(self) -> None:
+        if self._lock.is_locked:
+            self._lock.release()
+            with suppress(OSError):  # whoever comes next finds the record
+                Path(self._lock.lock_file).unlink()

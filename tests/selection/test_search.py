@@ -10,6 +10,13 @@ DIGITS = fl.Federation(fl.Subset("digits", size=500), fl.partition.Labels(3), cl
 SLOW = fl.Recipe("mlp:16", rounds=18, local_epochs=1)
 
 
+@pytest.fixture
+def trained_rounds(trained_rounds, monkeypatch):
+    """Another process's rounds could not be counted."""
+    monkeypatch.setattr("fedlib.sweeps.pools.SPREAD_AFTER_SECONDS", 1000)
+    return trained_rounds
+
+
 def test_a_search_keeps_to_its_budget_and_its_winner_is_ready_to_train(trained_rounds, tmp_path):
     found = fl.search(DIGITS, SLOW, budget=6)
     # The fingerprint's last round does not pass through the loop.

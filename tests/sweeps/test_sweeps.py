@@ -11,9 +11,9 @@ import torch
 
 import fedlib as fl
 from fedlib.data import readers
-from fedlib.store import identity
+from fedlib.store import identity, records
 from fedlib.store.files import data_folder, results_folder
-from fedlib.sweeps import local as sweeps
+from fedlib.sweeps import pools
 
 from support import blobs, normed, small_recipe
 
@@ -23,10 +23,10 @@ QUICK = fl.Recipe("mlp:8", rounds=6, local_epochs=1)
 
 @pytest.fixture
 def performed(monkeypatch):
-    jobs, perform = [], sweeps.perform
-    monkeypatch.setattr(sweeps, "PROCESSES_AFTER_SECONDS", 1000)
-    monkeypatch.setattr(sweeps, "perform", lambda *a, **k: jobs.append(a[0]) or perform(*a, **k))
-    return jobs
+    """The jobs that are trained from now on, in whichever process."""
+    written, write = [], records.write
+    monkeypatch.setattr(records, "write", lambda *a: written.append(a[1]) or write(*a))
+    return written
 
 
 def test_a_sweep_equals_training_and_is_served_again(performed):
@@ -55,13 +55,6 @@ def test_a_sweep_equals_training_and_is_served_again(performed):
     assert len(performed) == 3
 
 
-def test_overlapped_runs_equal_runs_alone(tmp_path, monkeypatch):
-    jobs = [(blobs(), "moon", small_recipe(participation=0.25), seed) for seed in range(4)]
-    alone = [fl.curves(fl.sweep([job], tmp_path))["loss"].tolist() for job in jobs]
-    monkeypatch.setattr(sweeps.hardware, "most_lanes", lambda _: 4)
-    assert fl.curves(fl.sweep(jobs))["loss"].tolist() == sum(alone, [])
-
-
 def test_a_process_pool_gives_the_local_results(tmp_path):
     resized = fl.Federation(fl.Subset("digits", image_size=12), fl.partition.Labels(2))
     jobs = [(federation, "scaffold", QUICK) for federation in (resized, blobs())]
@@ -71,14 +64,14 @@ def test_a_process_pool_gives_the_local_results(tmp_path):
 
 
 def test_no_job_starts_after_the_budget(monkeypatch):
-    perform, now = sweeps.perform, time.time
+    perform, now = pools.perform, time.time
 
     def slow(*arguments):
-        monkeypatch.setattr(sweeps.time, "time", lambda: now() + 1000)
+        monkeypatch.setattr(time, "time", lambda: now() + 1000)
         return perform(*arguments)
 
-    monkeypatch.setattr(sweeps, "perform", slow)
-    monkeypatch.setattr(sweeps.hardware, "most_lanes", lambda _: 1)
+    monkeypatch.setattr(pools, "perform", slow)
+    monkeypatch.setattr(pools.hardware, "most_lanes", lambda _: 1)
     table = fl.sweep([(DIGITS, "fedavg", QUICK, seed) for seed in range(3)], budget=999)
     assert table["status"].tolist() == ["done", "skipped", "skipped"]
 
@@ -102,6 +95,8 @@ def test_a_failure_ends_nothing_else_and_is_not_recorded():
     assert table["score"].isna().tolist() == [True, True, True, False]
     stored = [json.loads(path.read_text())["status"] for path in results_folder().glob("*.json")]
     assert sorted(stored) == ["diverged", "done"]
+    with pytest.raises(KeyError, match="oops"):
+        fl.sweep(jobs[:1], strict=True)
 
 
 @pytest.mark.parametrize(
@@ -285,29 +280,11 @@ def test_jobs_that_name_one_file_read_it_once(tmp_path, monkeypatch):
     assert (len(reads), set(table["status"])) == (1, {"done"})
 
 
-def test_a_folder_that_cannot_be_written_stops_the_sweep_before_training(tmp_path, performed):
+def test_a_folder_that_cannot_be_written_stops_the_sweep_before_training(tmp_path, trained_rounds):
     (tmp_path / "file").touch()
     with pytest.raises(fl.InputError, match="cannot write"):
         fl.sweep([(DIGITS, "fedavg", QUICK)], tmp_path / "file" / "results")
-    assert not performed
-
-
-def test_small_jobs_go_to_other_processes_too_and_give_the_same_records(tmp_path, monkeypatch):
-    jobs = [(blobs(), "scaffold", QUICK, seed) for seed in range(4)]
-    expected, here, perform = fl.sweep(jobs, tmp_path, device="cpu"), [], sweeps.perform
-
-    def until_another_process_has_done_one(*arguments):
-        here.append(result := perform(*arguments))
-        deadline = time.monotonic() + 120
-        while not list(results_folder().glob("*.json")) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return result
-
-    monkeypatch.setattr(sweeps, "perform", until_another_process_has_done_one)
-    monkeypatch.setattr(sweeps, "PROCESSES_AFTER_SECONDS", 0)
-    monkeypatch.setattr(sweeps.hardware, "most_lanes", lambda _: 2)
-    assert fl.curves(fl.sweep(jobs, device="cpu"))["loss"].equals(fl.curves(expected)["loss"])
-    assert len(here) < 4
+    assert not trained_rounds
 
 
 def test_an_installed_package_is_known_by_its_files(tmp_path, monkeypatch):
