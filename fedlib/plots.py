@@ -1,22 +1,27 @@
-"""Figures of federations, runs, searches and fingerprints."""
+"""Figures of federations, runs, searches and fingerprints.
+
+seaborn is slow to import, so only the functions that draw with it do so.
+"""
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fedlib import metrics
+from fedlib import metrics, style
 from fedlib.data.federation import Federation
 from fedlib.runs import keys
 from fedlib.runs.training import Run
 from fedlib.selection.fingerprints import Fingerprint
 from fedlib.selection.searching import Search
-from fedlib.style import COLOURS, OTHER_COLOURS, STYLE, add_legend, line_colours, literal, panels
+from fedlib.style import COLOURS, OTHER_COLOURS, STYLE, literal, panels
 from fedlib.sweeps.tables import FOUND, about_each
 
 __all__ = [
@@ -31,6 +36,7 @@ __all__ = [
     "panels",
     "trials",
 ]
+DASHES = [(1, 0), (3.7, 1.6), (1, 1.65), (6.4, 1.6, 1, 1.6)]
 
 
 def label_counts(federations: Federation | Mapping[str, Federation | pd.DataFrame]) -> Figure:
@@ -38,22 +44,45 @@ def label_counts(federations: Federation | Mapping[str, Federation | pd.DataFram
     if isinstance(federations, Federation):
         federations = {str(federations): federations}
     columns = min(2, len(federations))
-    with panels(-(-len(federations) // columns), columns, (5, 2.9)) as (figure, axes):
+    with panels(math.ceil(len(federations) / columns), columns, (5, 2.9)) as (figure, axes):
         for ax, (title, source) in zip(axes, federations.items(), strict=False):
             counts = source.label_counts if isinstance(source, Federation) else source
-            image = ax.imshow(
-                counts.T, cmap="Blues", aspect="auto", vmin=0, interpolation="nearest"
-            )
-            figure.colorbar(image, label="samples")
-            for axis, names in ((ax.xaxis, counts.index), (ax.yaxis, counts.columns)):
-                shown = range(0, len(names), -(-len(names) // 20))
-                axis.set_ticks(shown, [literal(names[position]) for position in shown], fontsize=8)
-            if max(len(str(name)) for name in counts.index) > 2:
-                ax.tick_params("x", labelrotation=90)
-            ax.set(title=literal(title), xlabel="client")
+            _heat_map(ax, counts.T, "samples")
+            ax.set(title=literal(title), xlabel="client", ylabel="")
         for ax in axes[len(federations) :]:
             ax.remove()
     return figure
+
+
+def confusion(run: Run) -> Figure:
+    """For each true class, how many test samples were given each answer."""
+    counts = run.confusion
+    shares = 100 * counts.div(counts.sum(axis=1).clip(lower=1), axis=0)
+    numbers = counts if len(counts) <= 15 else None
+    side = min(7, 2.2 + 0.3 * len(counts))
+    with panels(size=(side + 1, side)) as (figure, [ax]):
+        _heat_map(ax, shares, "% of the true class", vmax=100, annot=numbers, fmt="d")
+        ax.set(xlabel="answer", ylabel="true class")
+    return figure
+
+
+def _heat_map(ax: Axes, table: pd.DataFrame, unit: str, **options: Any) -> None:
+    import seaborn as sns
+
+    sns.heatmap(
+        table.rename(index=literal, columns=literal),
+        cmap="Blues",
+        vmin=0,
+        cbar_kws={"label": unit},
+        xticklabels=math.ceil(table.shape[1] / 20),
+        yticklabels=math.ceil(table.shape[0] / 20),
+        rasterized=True,
+        ax=ax,
+        **options,
+    )
+    crowded = sum(len(label.get_text()) for label in ax.get_xticklabels()) > 30
+    ax.tick_params("x", labelsize=8, labelrotation=90 if crowded else 0)
+    ax.tick_params("y", labelsize=8, labelrotation=0)
 
 
 def curves(
@@ -66,69 +95,60 @@ def curves(
 
     Runs share a line only if they differ in nothing but seeds, and a band then spans them.
     """
-    if not isinstance(runs, pd.DataFrame):
-        listed = [runs] if isinstance(runs, Run) else runs
-        work = _described(listed)
-        runs = pd.concat(
-            [
-                r.history.assign(**w, metric=r.metric)
-                for r, (_, w) in zip(listed, work.iterrows(), strict=True)
-            ]
-        )
-    data = runs.reset_index(drop=True)
-    metric = (
-        data["metric"].iloc[0] if "metric" in data and data["metric"].nunique() == 1 else "accuracy"
-    )
+    import seaborn as sns
+
+    data = _rounds(runs)
+    metric = "accuracy"
+    if "metric" in data and data["metric"].nunique() == 1:
+        metric = data["metric"].iloc[0]
     facets = [key for key in (row, column) if key]
-    data = data.assign(
-        line=_line_names(data, facets + ([dashes] if dashes else [])),
-        value=100 * data[metric].astype(float),
-    )
-    palette = line_colours(dict(zip(data["line"], data["algorithm"], strict=True)))
-    styles: dict[Any, Any] = dict(
-        zip(data[dashes].unique() if dashes else [None], itertools.cycle(["-", "--", ":", "-."]))
-    )
-    levels = [data[key].unique() if key else [None] for key in (row, column)]
-    with panels(
-        len(levels[0]),
-        len(levels[1]),
-        size=(2.7, 2.4) if facets else (5.5, 3.3),
-        sharex=True,
-        sharey=True,
-    ) as (figure, axes):
-        for ax, cell in zip(axes, itertools.product(*levels), strict=True):
-            chosen = {key: value for key, value in zip((row, column), cell, strict=True) if key}
-            part = data[(data[facets] == pd.Series(chosen)).all(axis=1)].dropna(subset="value")
-            for (name, *style), line in part.groupby(
-                ["line", dashes] if dashes else ["line"], sort=False
-            ):
-                spread = line.groupby("round")["value"].agg(["mean", "min", "max"])
-                form = styles[style[0] if dashes else None] if len(spread) > 1 else "o"
-                ax.plot(spread["mean"], form, color=palette[name])
-                ax.fill_between(
-                    spread.index,
-                    spread["min"],
-                    spread["max"],
-                    color=palette[name],
-                    alpha=0.12,
-                    linewidth=0,
+    data["line"] = _line_names(data, [*facets, dashes] if dashes else facets)
+    data["value"] = 100 * data[metric].astype(float)
+    palette = style.line_colours(dict(zip(data["line"], data["algorithm"], strict=True)))
+    patterns = dict(zip(data[dashes].unique(), itertools.cycle(DASHES))) if dashes else {}
+    cells = itertools.product(*(data[key].unique() for key in facets))
+    shape = [data[key].nunique(dropna=False) if key else 1 for key in (row, column)]
+    size = (2.7, 2.4) if facets else (5.5, 3.3)
+    with panels(shape[0], shape[1], size, sharex=True, sharey=True) as (figure, axes):
+        for ax, cell in zip(axes, cells, strict=True):
+            part = data[(data[facets] == list(cell)).all(axis=1)].dropna(subset="value")
+            if len(part):
+                sns.lineplot(
+                    part,
+                    x="round",
+                    y="value",
+                    hue="line",
+                    palette=palette,
+                    style=dashes,
+                    dashes=patterns,
+                    errorbar=lambda values: (values.min(), values.max()),
+                    err_kws={"alpha": 0.12, "linewidth": 0},
+                    legend=False,
+                    ax=ax,
                 )
-            ax.set(
-                title=", ".join(map(literal, chosen.values())),
-                xlabel="round",
-                ylabel=f"test {metrics.NAMES[metric]} (%)",
-            )
-            ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+            style.by_round(ax, f"test {metrics.NAMES[metric]} (%)")
+            ax.set_title(", ".join(map(literal, cell)))
             ax.label_outer()
-        shown = (
-            {} if "algorithm" in facets and len(palette) == data["algorithm"].nunique() else palette
-        )
-        key = {name: Line2D([], [], color=colour) for name, colour in shown.items()}
-        key |= {
-            name: Line2D([], [], color="black", linestyle=s) for name, s in styles.items() if dashes
-        }
-        add_legend(figure, key)
+        titled = "algorithm" in facets and len(palette) == data["algorithm"].nunique()
+        style.add_legend(figure, _key({} if titled else palette, patterns))
     return figure
+
+
+def _key(palette: dict[str, str], patterns: dict[object, tuple]) -> dict[str, Line2D]:
+    key = {name: Line2D([], [], color=colour) for name, colour in palette.items()}
+    for name, pattern in patterns.items():
+        key[str(name)] = Line2D([], [], color="black", dashes=pattern)
+    return key
+
+
+def _rounds(runs: Run | list[Run] | pd.DataFrame) -> pd.DataFrame:
+    """A row for each round of each run, as from `fl.curves`."""
+    if isinstance(runs, pd.DataFrame):
+        return runs.reset_index(drop=True)
+    listed = [runs] if isinstance(runs, Run) else runs
+    about = _described(listed).assign(metric=[run.metric for run in listed])
+    histories = pd.concat([run.history for run in listed], keys=about.index).droplevel(1)
+    return about.join(histories).reset_index(drop=True)
 
 
 def _described(runs: list[Run]) -> pd.DataFrame:
@@ -136,100 +156,72 @@ def _described(runs: list[Run]) -> pd.DataFrame:
     return about_each(runs, specifications)
 
 
-def _line_names(data: pd.DataFrame, told: list[str]) -> pd.Series:
+def _line_names(data: pd.DataFrame, shown: list[str]) -> pd.Series:
     """The algorithm, and whatever else tells apart runs that differ in more than a seed."""
     measures = (*metrics.NAMES, *FOUND, "round", "loss", "train_loss")
-    names, told = data["algorithm"].astype(str), [*told, "algorithm"]
-    for column in data.columns.difference([*measures, *told], sort=False):
+    first = data["round"] == data["round"].min() if "round" in data else slice(None)
+    names = data["algorithm"].astype(str)
+    for column in data.columns.difference([*measures, *shown, "algorithm"], sort=False):
         values = data[column].map(str)
-        if (
-            not column.endswith("seed")
-            and values.groupby([names, *(data[k] for k in told)]).nunique().max() > 1
-        ):
-            names += (
-                ", " + ("" if column in ("data", "partition", "model") else f"{column} ") + values
-            )
+        is_setting = values.isin(values[first]).all()  # what an algorithm logs changes by round
+        groups = values.groupby([names, *(data[key] for key in shown)])
+        if is_setting and not column.endswith("seed") and groups.nunique().max() > 1:
+            prefix = "" if column in ("data", "partition", "model") else f"{column} "
+            names += f", {prefix}" + values
     return names
-
-
-def confusion(run: Run) -> Figure:
-    """For each true class, how many test samples were given each answer."""
-    counts, names = run.confusion.to_numpy(), [literal(name) for name in run.confusion.index]
-    side = min(7, 2.2 + 0.3 * len(names))
-    with panels(size=(side + 1, side)) as (figure, [ax]):
-        shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
-        figure.colorbar(
-            ax.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class"
-        )
-        for (truth, answer), count in np.ndenumerate(counts) if len(names) <= 15 else ():
-            colour = "white" if shares[truth, answer] > 0.5 else "black"
-            ax.text(answer, truth, count, ha="center", va="center", color=colour)
-        shown = range(0, len(names), -(-len(names) // 25))
-        ax.set_xticks(shown, names[:: shown.step], rotation=90 * (sum(map(len, names)) > 25))
-        ax.set_yticks(shown, names[:: shown.step])
-        ax.set(xlabel="answer", ylabel="true class")
-    return figure
 
 
 def clients(scores: Run | list[Run] | pd.DataFrame) -> Figure:
     """Each client's score under some runs, or with intervals from the table of `fl.baselines`."""
     if isinstance(scores, pd.DataFrame):
-        table, metric, names = (
-            scores,
-            scores.attrs.get("metric", "accuracy"),
-            ["alone", "federated", "pooled"],
-        )
+        table = scores
+        metric = scores.attrs.get("metric", "accuracy")
+        names = ["alone", "federated", "pooled"]
     else:
-        listed = [scores] if isinstance(scores, Run) else scores
-        metric, work = listed[0].metric, _described(listed)
-        names = [
-            f"{name}, seed {seed}" if work["seed"].nunique() > 1 else name
-            for name, seed in zip(_line_names(work, []), work["seed"], strict=True)
-        ]
-        table = pd.DataFrame(
-            {name: run.clients[metric] for name, run in zip(names, listed, strict=True)}
-        )
+        runs = [scores] if isinstance(scores, Run) else scores
+        metric = runs[0].metric
+        names = _run_names(runs)
+        table = pd.concat([run.clients[metric] for run in runs], axis=1, keys=names)
+    palette = style.line_colours({name: name.partition(",")[0] for name in names})
     with panels(size=(6, min(7, 1.3 + 0.16 * len(table) * len(names)))) as (figure, [ax]):
-        key, palette = {}, line_colours({name: name.partition(",")[0] for name in names})
+        key = {}
         for place, (name, marker) in enumerate(zip(names, itertools.cycle("osD^v"))):
             rows = np.arange(len(table)) + 0.6 * (place - (len(names) - 1) / 2) / len(names)
-            [key[name]] = ax.plot(
-                100 * table[name], rows, marker, color=palette[name], markersize=5
-            )
+            colour = palette[name]
+            [key[name]] = ax.plot(100 * table[name], rows, marker, color=colour, markersize=5)
             if f"{name}_low" in table:
-                ax.hlines(
-                    rows, 100 * table[f"{name}_low"], 100 * table[f"{name}_high"], palette[name]
-                )
-        shown = range(0, len(table), -(-len(table) // 40))
-        ax.set_yticks(shown, [literal(name) for name in table.index[:: shown.step]])
-        ax.set(
-            xlabel=f"{metrics.NAMES[metric]} on the client's own test samples (%)",
-            ylim=(len(table) - 0.5, -0.5),
-        )
-        add_legend(figure, key)
+                ax.hlines(rows, 100 * table[f"{name}_low"], 100 * table[f"{name}_high"], colour)
+        step = math.ceil(len(table) / 40)
+        ax.set_yticks(range(0, len(table), step), [literal(name) for name in table.index[::step]])
+        ax.set_xlabel(f"{metrics.NAMES[metric]} on the client's own test samples (%)")
+        ax.set_ylim(len(table) - 0.5, -0.5)
+        style.add_legend(figure, key)
     return figure
+
+
+def _run_names(runs: list[Run]) -> list[str]:
+    about = _described(runs)
+    names = _line_names(about, [])
+    if about["seed"].nunique() > 1:
+        names += ", seed " + about["seed"].astype(str)
+    return names.tolist()
 
 
 def trials(found: Search) -> Figure:
     """Each trial of a search, as far as it was trained. The finalists are named."""
-    table, last = found.trials, found.recipe.rounds
+    table = found.trials
     names = [f"{row.algorithm}, rate {row.learning_rate:g}" for row in table.itertuples()]
-    finalists = table["rounds"] == last
-    palette = line_colours(
-        {names[row]: table["algorithm"][row] for row in table.index[finalists][:6]}
-    )
+    finalists = table.index[table["rounds"] == found.recipe.rounds][:6]
+    palette = style.line_colours({names[row]: table["algorithm"][row] for row in finalists})
     with panels(size=(6.5, 3.6)) as (figure, [ax]):
         key = {}
-        for name, (_, curve) in list(zip(names, found.curves.iterrows(), strict=True))[::-1]:
-            style = {
-                "color": palette.get(name, "#BBBBBB"),
-                "linewidth": 1.6 if name in palette else 0.8,
-            }
-            if curve.count():
-                [line] = ax.plot(100 * curve.dropna(), marker=".", markevery=[-1], **style)
-                key[name if name in palette else "stopped early"] = line
+        for row, curve in found.curves.dropna(how="all")[::-1].iterrows():  # the best on top
+            [line] = ax.plot(100 * curve.dropna(), ".-", markevery=[-1], color="#BBBBBB", lw=0.8)
+            if row in finalists:
+                line.set(color=palette[names[row]], linewidth=1.6)
+            key[names[row] if row in finalists else "stopped early"] = line
         ax.set(xlabel="round", ylabel=f"validation {metrics.NAMES[found.metric]} (%)")
-        add_legend(figure, dict(reversed(key.items())))
+        style.add_legend(figure, dict(reversed(key.items())))
     return figure
 
 
@@ -237,7 +229,8 @@ def fingerprints(named: Mapping[str, Fingerprint]) -> Figure:
     """The direction of U, which is what similarity compares, beside the subsets' mean accuracy."""
     with panels(1, 2, (4.2, 3)) as (figure, (left, right)):
         for name, found in named.items():
-            sizes, length = np.arange(len(found.means)) + 1, np.linalg.norm(found.variances)
+            sizes = np.arange(len(found.means)) + 1
+            length = np.linalg.norm(found.variances)
             left.plot(sizes, found.variances / (length or 1), ".-", label=literal(name))
             right.plot(sizes, 100 * found.means, ".-")
         left.set(xlabel="clients averaged", ylabel="variance of accuracy, scaled to length 1")

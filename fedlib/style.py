@@ -8,7 +8,10 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from cycler import cycler
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 # From the palettes of Okabe and Ito, and of Paul Tol.
 COLOURS = {
@@ -70,11 +73,19 @@ def line_colours(lines: Mapping[str, str]) -> dict[str, str]:
     return palette
 
 
-def add_legend(figure: Figure, key: Mapping[Any, Any]) -> None:
-    room = figure.get_figwidth() * 13 // (8 + max((len(str(name)) for name in key), default=0))
-    figure.legend(
-        key.values(), map(literal, key), loc="outside upper center", ncols=max(1, int(room))
-    )
+def by_round(ax: Axes, ylabel: str) -> None:
+    """Finish a panel of curves."""
+    ax.set(xlabel="round", ylabel=ylabel)
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    for line in ax.lines:
+        if len(line.get_xydata()) == 1:  # type: ignore[arg-type]
+            line.set_marker("o")
+
+
+def add_legend(figure: Figure, key: Mapping[str, Line2D]) -> None:
+    longest = max((len(name) for name in key), default=0)
+    columns = max(1, int(figure.get_figwidth() * 13 // (8 + longest)))
+    figure.legend(key.values(), map(literal, key), loc="outside upper center", ncols=columns)
 
 
 def literal(name: object) -> str:

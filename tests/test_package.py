@@ -79,12 +79,12 @@ def test_the_docs_links_lead_somewhere(page):
 
 
 LAYERS = [
-    "errors specs display memory metrics store kernels models recipe",
+    "errors specs display style memory metrics store kernels models recipe",
     "data partition",
     "algorithms engine runs",
     "sweeps",
     "selection",
-    "style plots notebooks cli __main__",
+    "plots notebooks cli __main__",
 ]
 
 

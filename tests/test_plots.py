@@ -1,7 +1,10 @@
 import re
+import subprocess
+import sys
 
 import matplotlib
 import numpy as np
+import pandas as pd
 
 import fedlib as fl
 
@@ -62,3 +65,32 @@ def test_confusion_and_clients_keep_names_as_text(tmp_path):
     ):
         figure.savefig(tmp_path / "figure.png")
         assert r"\$\oops{\$" in [label.get_text() for label in figure.axes[0].get_yticklabels()]
+
+
+def test_a_line_is_the_mean_of_its_seeds_and_a_band_spans_them(tmp_path):
+    rows = [
+        {"algorithm": "fedavg", "skew": skew, "net": net, "seed": seed, "round": round_}
+        | {"accuracy": (round_ + seed**2) / 10, "logged": round_ + seed}
+        for skew, net in [(AWKWARD[0], "a"), (AWKWARD[0], AWKWARD[0]), ("even", "a")]
+        for seed in (0, 1, 2)
+        for round_ in (1, 2)
+    ]
+    figure = fl.plots.curves(pd.DataFrame(rows), column="skew", dashes="net")
+    figure.savefig(tmp_path / "figure.png")
+    assert [len(ax.lines) for ax in figure.axes] == [2, 1]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["fedavg", "a", r"\$\oops{\$"]
+    [line], [band] = figure.axes[1].lines, figure.axes[1].collections
+    np.testing.assert_allclose(line.get_ydata(), [80 / 3, 110 / 3])
+    assert set(band.get_paths()[0].vertices[:, 1].round()) == {10, 20, 50, 60}
+
+
+def test_saving_a_run_imports_neither_the_plots_nor_what_they_need(tmp_path):
+    code = (
+        "import sys, fedlib as fl\n"
+        "federation = fl.Federation('digits', fl.partition.IID())\n"
+        "run = fl.train(federation, recipe=fl.Recipe('mlp:4', 1))\n"
+        "fl.save(run, sys.argv[1])\n"
+        "assert not {'fedlib.plots', 'fedlib.selection', 'seaborn'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+    assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")

@@ -92,7 +92,7 @@ def _signature(model: Model, shape: tuple[int, ...]) -> list[float]:
 
 def save(run: Run, folder: str | os.PathLike) -> None:
     """Write all of the run, or none of it."""
-    from fedlib import plots
+    from fedlib.runs import figures  # only saving needs matplotlib
 
     folder, data, model = Path(folder), run.federation.dataset, run.model
     work = (run.federation, run.algorithm, run.recipe, run.seed)
@@ -108,7 +108,7 @@ def save(run: Run, folder: str | os.PathLike) -> None:
         )
     run.history.to_csv(files["history.csv"], index=False)
     files["clients.csv"].write(as_csv(run.clients.reset_index()).encode())
-    plots.curves(run).savefig(files["history.png"], format="png", dpi=150)
+    figures.history(run).savefig(files["history.png"], format="png", dpi=150)
     about = {
         "format": FORMAT,
         "key": next(keys.run_keys(*work)),
