@@ -104,11 +104,9 @@ def by_optuna(federation, recipe, seed, folder):
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    train, rungs = (
-        halving.Trials(federation, recipe, seed, folder, progress=False),
-        [recipe.rounds // 9],
-    )
-    rungs += [3 * rungs[0], recipe.rounds]
+    train = halving.Trials(federation, federation.resolve(recipe), seed, folder, progress=False)
+    first = recipe.rounds // 9
+    rungs = [first, 3 * first, recipe.rounds]
     pruner = optuna.pruners.HyperbandPruner(rungs[0], recipe.rounds, 3)
     sampler = optuna.samplers.TPESampler(seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner, study_name="")

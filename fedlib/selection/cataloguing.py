@@ -22,7 +22,7 @@ from fedlib.sweeps.jobs import AnyJob, Job
 from fedlib.sweeps.running import sweep
 
 CANDIDATES = ("fedavg", "feddyn", "fedrs", "scaffold", "fedlc", "fedavgm")
-Case = tuple[Federation, Recipe]
+Case = tuple[Federation, Recipe | None]
 
 
 def usable(candidates: Iterable[FedAvg | str], recipe: Recipe) -> list[FedAvg]:
@@ -35,7 +35,8 @@ def jobs(
 ) -> list[AnyJob]:
     """For each case, its fingerprint and then a run of each candidate."""
     listed: list[AnyJob] = []
-    for federation, recipe in cases:
+    for federation, given in cases:
+        recipe = federation.resolve(given)
         listed.append(FingerprintJob(federation, recipe, seed=seed, holdout=500))
         listed += [Job(federation, c, recipe, seed) for c in usable(candidates, recipe)]
     return listed
@@ -48,10 +49,16 @@ def from_sweep(listed: Sequence[AnyJob], table: pd.DataFrame) -> Catalogue:
         if row.status != "done" and (row.status != "diverged" or isinstance(job, FingerprintJob)):
             raise InputError(f"{job.federation} cannot be catalogued: {row.error}")
         if isinstance(job, FingerprintJob):
-            settings = job.federation.resolve(job.recipe).settings()
-            names = sources.name_of(job.federation.data), str(job.federation.partition)
-            about = (*names, settings, row.fingerprint)
-            entries.append(Entry(digest(row.record["specification"]), *about, {}, row.hardware))
+            entry = Entry(
+                key=digest(row.record["specification"]),
+                data=sources.name_of(job.federation.data),
+                partition=str(job.federation.partition),
+                recipe=job.recipe.settings(),
+                fingerprint=row.fingerprint,
+                curves={},
+                hardware=row.hardware,
+            )
+            entries.append(entry)
         else:
             curve = row.record["history"][row.metric] if row.status == "done" else None
             entries[-1].curves[algorithms.label(job.algorithm)] = curve
@@ -84,5 +91,5 @@ def add_to_catalogue(
 
     The `options` go to `sweep`.
     """
-    listed = jobs([(federation, recipe or Recipe())], [*CANDIDATES, *extra])
+    listed = jobs([(federation, recipe)], [*CANDIDATES, *extra])
     return add(Path(path), listed, **{"results": cache_folder() / "results"} | options)

@@ -19,6 +19,7 @@ from fedlib.sweeps.jobs import Job
 from fedlib.sweeps.running import sweep
 
 TARGET_SHARE = 0.95
+Federations = Federation | Sequence[Federation] | Mapping[str, Federation]
 
 
 class Comparison(pd.DataFrame):
@@ -34,7 +35,7 @@ class Comparison(pd.DataFrame):
 
 
 def compare(
-    federations: Federation | Sequence[Federation] | Mapping[str, Federation],
+    federations: Federations,
     algorithms: Sequence[FedAvg | str],
     recipe: Recipe | None = None,
     seeds: int = 3,
@@ -48,66 +49,63 @@ def compare(
 
     Each algorithm's learning rate and own setting are tuned for `budget` full runs under seed 0;
     it is then trained under seeds 1 to `seeds`. The interval is Student's, over those. `target` is
-    a score from 0 to 1, by default 95% of the federation's best. The `options` go to `sweep`.
+    a score from 0 to 1, by default 95% of the federation's best. The `options`, such as
+    `replay` and `executor`, go to `sweep`.
     """
     check_count("seeds", seeds, 2)
     check_number("budget", budget, "[1, inf)")
     if target is not None:
         check_number("target", target, "(0, 1]")
-    recipe = Recipe() if recipe is None else recipe
-    named = name_each(algorithms, recipe)
-    if not isinstance(federations, Mapping):
-        listed = [federations] if isinstance(federations, Federation) else federations
-        if len(federations := {str(f): f for f in listed}) < len(listed):
-            raise InputError(
-                "two federations would have one name; give a dict of names to federations"
-            )
-    rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for title, federation in federations.items():
+    by_title = _titled(federations)
+    recipes = {title: federation.resolve(recipe) for title, federation in by_title.items()}
+    named = {title: name_each(algorithms, recipes[title]) for title in by_title}
+    rows = {}
+    for title, federation in by_title.items():
         found = {}
-        for name, algorithm in named.items():
-            train = Trials(federation, recipe, 0, results, **options)
-            finals = halve(
-                train, at_each_rate([algorithm], recipe), recipe.rounds, budget, vary=True
-            )
-            best = max(finals, key=finals.__getitem__)
-            tuned = dataclasses.replace(recipe, learning_rate=best.learning_rate)
-            runs = sweep(
-                [Job(federation, best.algorithm, tuned, s + 1) for s in range(seeds)],
-                **train.options,
-            )
-            if not runs["status"].isin(["done", "diverged"]).all():
-                raise InputError(runs["error"].dropna().iloc[0])
-            found[name] = best, runs
-        goal = target or TARGET_SHARE * max(
-            runs["score"].fillna(0).mean() for _, runs in found.values()
-        )
-        metric = federation.resolve(recipe).metric
-        rows |= {(title, name): _row(*both, recipe, metric, goal) for name, both in found.items()}
-    table = pd.DataFrame(
-        list(rows.values()), pd.MultiIndex.from_tuples(rows, names=["federation", "algorithm"])
-    )
-    return Comparison(table)
+        for name, algorithm in named[title].items():
+            trials = Trials(federation, recipes[title], 0, results, **options)
+            found[name] = _tune_and_test(federation, algorithm, trials, budget, seeds)
+        best_mean = max(runs["score"].fillna(0).mean() for _, runs in found.values())
+        for name, (best, runs) in found.items():
+            rows[title, name] = _row(best, runs, recipes[title], target or TARGET_SHARE * best_mean)
+    index = pd.MultiIndex.from_tuples(rows, names=["federation", "algorithm"])
+    return Comparison(list(rows.values()), index)
 
 
-def _row(
-    best: Trial, runs: pd.DataFrame, recipe: Recipe, metric: str, target: float
-) -> dict[str, Any]:
+def _titled(federations: Federations) -> Mapping[str, Federation]:
+    if isinstance(federations, Mapping):
+        return federations
+    listed = [federations] if isinstance(federations, Federation) else federations
+    by_title = {str(federation): federation for federation in listed}
+    if len(by_title) < len(listed):
+        raise InputError("two federations would have one name; give a dict of names to federations")
+    return by_title
+
+
+def _tune_and_test(
+    federation: Federation, algorithm: FedAvg, trials: Trials, budget: float, seeds: int
+) -> tuple[Trial, pd.DataFrame]:
+    recipe = trials.recipe
+    finals = halve(trials, at_each_rate([algorithm], recipe), recipe.rounds, budget, vary=True)
+    best = max(finals, key=finals.__getitem__)
+    tuned = dataclasses.replace(recipe, learning_rate=best.learning_rate)
+    jobs = [Job(federation, best.algorithm, tuned, seed) for seed in range(1, seeds + 1)]
+    return best, sweep(jobs, **trials.options)
+
+
+def _row(best: Trial, runs: pd.DataFrame, recipe: Recipe, target: float) -> dict[str, Any]:
     """A run that diverged scores 0."""
     from scipy import stats
 
-    scores, records = 100 * runs["score"].fillna(0), list(runs["record"])
+    metric = recipe.metric
+    scores = 100 * runs["score"].fillna(0)
+    records = list(runs["record"])
     half = stats.t.ppf(0.975, len(scores) - 1) * scores.sem()
     curves = pd.DataFrame([record["history"].get(metric, []) for record in records], dtype=float)
     reached = np.flatnonzero(curves.mean(skipna=False) >= target)
     values = records[0].get("shared_values", records[0]["parameters"])
-    sent = (
-        (2 + best.algorithm.also_sends)
-        * 4
-        * values
-        * recipe.cohort_size(runs["clients"].iloc[0])
-        * recipe.rounds
-    )
+    exchanges = recipe.cohort_size(runs["clients"].iloc[0]) * recipe.rounds
+    sent = 4 * values * (2 + best.algorithm.also_sends) * exchanges
     return {
         "setting": label(best.algorithm).partition(":")[2] or "default",
         "learning rate": best.learning_rate,

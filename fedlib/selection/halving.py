@@ -15,6 +15,7 @@ from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
 from fedlib.errors import Diverged, InputError
 from fedlib.recipe import Recipe
+from fedlib.selection.fingerprints import Fingerprint, FingerprintJob
 from fedlib.store.files import cache_folder
 from fedlib.store.identity import describe
 from fedlib.sweeps.jobs import Job
@@ -24,6 +25,8 @@ REVISION = 1  # raise it when a search would come to choose otherwise
 RATES = (1, 3, 0.3, 0.1)  # times the recipe's, the likeliest first
 RUNGS = (1 / 9, 1 / 3, 1)  # shares of a full run
 RISE = 0.5
+FINGERPRINT_ROUNDS = 10
+Curve = list[float] | None  # a score a round, or None for a run that diverged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,10 @@ def at_each_rate(candidates: Iterable[FedAvg], recipe: Recipe) -> list[Trial]:
 
 
 class Trials:
-    """Runs on validation data, each recorded, and each going on from where it was last stopped."""
+    """Runs on validation data, each recorded, and each going on from where it was last stopped.
+
+    The `recipe` is a resolved one, and the `options` go to `sweep`.
+    """
 
     def __init__(
         self,
@@ -76,24 +82,30 @@ class Trials:
         **options: Any,
     ) -> None:
         self.federation = dataclasses.replace(federation, validation=True)
-        self.recipe, self.seed = dataclasses.replace(recipe, score_every=1), seed
-        self.options: Any = options | {"results": results or cache_folder() / "results"}
+        self.recipe = recipe
+        self.seed = seed
+        self.options = options
+        self.options.update(results=results or cache_folder() / "results", strict=True)
         self.curves: dict[Trial, list[float]] = {}
         self.diverged: dict[Trial, str] = {}
 
-    def __call__(self, trials: Sequence[Trial], rounds: int) -> list[list[float] | None]:
-        """Each one's scores up to that round, or None if it diverged."""
-        recipes = (dataclasses.replace(self.recipe, learning_rate=t.learning_rate) for t in trials)
-        jobs = [
-            Job(self.federation, t.algorithm, r, self.seed, stop=rounds)
-            for t, r in zip(trials, recipes, strict=True)
-        ]
-        runs = sweep(jobs, **self.options)
-        metric = self.federation.resolve(self.recipe).metric
-        for trial, run in zip(trials, runs.itertuples(), strict=True):
-            if run.status not in ("done", "diverged"):
-                raise InputError(run.error)
-            self.curves[trial] = run.record["history"].get(metric, [])
+    def fingerprint(self, subsets: int) -> Fingerprint:
+        job = FingerprintJob(self.federation, self.recipe, FINGERPRINT_ROUNDS, subsets, self.seed)
+        [run] = sweep([job], **self.options).itertuples()
+        if run.status == "diverged":
+            raise Diverged(run.error)
+        return run.fingerprint
+
+    def __call__(self, trials: Sequence[Trial], rounds: int) -> list[Curve]:
+        """Each one's scores up to that round."""
+        jobs = []
+        for trial in trials:
+            recipe = dataclasses.replace(
+                self.recipe, learning_rate=trial.learning_rate, score_every=1
+            )
+            jobs.append(Job(self.federation, trial.algorithm, recipe, self.seed, stop=rounds))
+        for trial, run in zip(trials, sweep(jobs, **self.options).itertuples(), strict=True):
+            self.curves[trial] = run.record["history"].get(self.recipe.metric, [])
             if run.status == "diverged":
                 self.diverged[trial] = run.error
         if len(self.diverged) == len(self.curves):
@@ -102,25 +114,20 @@ class Trials:
 
     def margin(self, first: float, second: float) -> float:
         counts = np.bincount(self.federation.dataset.y_test)
-        return metrics.margin(first, second, counts, self.federation.resolve(self.recipe).metric)
+        return metrics.margin(first, second, counts, self.recipe.metric)
 
     def table(self) -> pd.DataFrame:
         """The longest and then the best first. A run that diverged has no score."""
-        rows = [
-            (
-                algorithms.label(t.algorithm),
-                t.learning_rate,
-                len(curve),
-                math.nan if t in self.diverged else metrics.score(curve),
-            )
-            for t, curve in self.curves.items()
-        ]
+        rows = []
+        for trial, curve in self.curves.items():
+            score = math.nan if trial in self.diverged else metrics.score(curve)
+            rows.append((algorithms.label(trial.algorithm), trial.learning_rate, len(curve), score))
         table = pd.DataFrame(rows, columns=["algorithm", "learning_rate", "rounds", "score"])
         return table.sort_values(["rounds", "score"], ascending=False, kind="stable")
 
 
 def halve(
-    train: Callable[[Sequence[Trial], int], list[list[float] | None]],
+    train: Callable[[Sequence[Trial], int], list[Curve]],
     trials: Sequence[Trial],
     rounds: int,
     budget: float,
@@ -134,19 +141,23 @@ def halve(
     rounds. The best `baseline` trial always goes on. With `vary`, the leaders' variants join in.
     """
     first, second, last = (max(1, round(share * rounds)) for share in RUNGS)
-    left, given = math.floor(budget * rounds + 1e-9), dict[Trial, int]()
+    left = math.floor(budget * rounds + 1e-9)
+    given: dict[Trial, int] = {}
 
-    def rung(listed: list[Trial], until: int, spend: float) -> dict[Trial, list[float] | None]:
+    def rung(listed: list[Trial], until: int, spend: float) -> dict[Trial, Curve]:
         """Train as many of these, in order, as so many rounds pay for."""
         nonlocal left
         chosen = []
         for trial in dict.fromkeys(listed):
-            if (cost := until - given.get(trial, 0)) <= min(spend, left):
+            cost = until - given.get(trial, 0)
+            if cost <= min(spend, left):
                 chosen.append(trial)
-                given[trial], spend, left = until, spend - cost, left - cost
+                given[trial] = until
+                spend -= cost
+                left -= cost
         return dict(zip(chosen, train(chosen, until), strict=True))
 
-    def ranked(curves: dict[Trial, list[float] | None]) -> list[Trial]:
+    def ranked(curves: dict[Trial, Curve]) -> list[Trial]:
         alive = {trial: curve for trial, curve in curves.items() if curve}
         promise = {t: _projected(c) + expected(t, len(c) / rounds) for t, c in alive.items()}
         order = sorted(promise, key=promise.__getitem__, reverse=True)

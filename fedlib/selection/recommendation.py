@@ -2,46 +2,33 @@
 
 import dataclasses
 import functools
-import itertools
-import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from fedlib import algorithms, metrics
 from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
-from fedlib.display import as_html
 from fedlib.errors import InputError, check_choice
 from fedlib.recipe import Recipe
 from fedlib.selection.catalogue import Catalogue
 from fedlib.selection.cataloguing import usable
-from fedlib.selection.fingerprints import Fingerprint, fingerprint
+from fedlib.selection.fingerprints import Fingerprint
 from fedlib.selection.halving import Trial, Trials, halve, name_each
+from fedlib.selection.report import Report
 from fedlib.selection.selectors import PaperSelector, Selector, Vote
 
-# Each selector with its τ. Ours reads mostly means, which settle with fewer subsets.
-METHODS: dict[str, tuple[Callable[[], Vote], int]] = {
-    "forest": (Selector, 20),
-    "paper": (PaperSelector, 100),
-}
+METHODS: dict[str, Callable[[], Vote]] = {"forest": Selector, "paper": PaperSelector}
 NEAREST = 3
-
-
-def training_code(algorithm: FedAvg, recipe: Recipe, own: str) -> str:
-    """`own` stands for a recipe whose model is the user's."""
-    prefix = "fl." if type(algorithm) in algorithms.ALL else ""
-    settings = own if callable(recipe.model) else f"fl.{recipe!r}"
-    return f"fl.train(federation, {prefix}{algorithm!r}, {settings})"
+NEAREST_COLUMNS = ["data", "partition", "clients", "momentum", "participation"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Recommendation:
+class Recommendation(Report):
     """`ranking` has each candidate's expected gain over FedAvg in points, with its 80% range.
 
     `doubts` says how the query is unlike the catalogue. With any, `algorithm` is only the first
@@ -55,15 +42,15 @@ class Recommendation:
     candidates: dict[str, FedAvg]
     recipe: Recipe
     fingerprint: Fingerprint
-    metric: str = "accuracy"
-    closeness_is: str = "share of the vote"
+    metric: str
+    closeness_is: str
 
     @property
     def verified(self) -> bool:
         return "measured" in self.ranking
 
     @property
-    def algorithm(self) -> FedAvg:
+    def algorithm(self) -> FedAvg:  # type: ignore[override]
         return self.candidates[self.ranking.index[0]]
 
     @property
@@ -76,14 +63,6 @@ class Recommendation:
         return [self.candidates[name] for name in self.ranking.index[self.ranking["shortlisted"]]]
 
     @property
-    def code(self) -> str:
-        return training_code(self.algorithm, self.recipe, "recipe")
-
-    @property
-    def options(self) -> str:
-        return f"--algorithm {algorithms.label(self.algorithm)}"
-
-    @property
     def verdict(self) -> str:
         best = self.ranking.index[0]
         if self.doubts and not self.verified:
@@ -91,54 +70,39 @@ class Recommendation:
             return f"Unlike the catalogue: {'; '.join(self.doubts)}. Try {shortlist}."
         basis = "Measured" if self.verified else "Expected"
         if self.ties:
-            return (
-                f"{basis}: a tie between {', '.join([best, *self.ties[:-1]])} and {self.ties[-1]}."
-            )
+            *others, last = best, *self.ties
+            return f"{basis}: a tie between {', '.join(others)} and {last}."
         if self.verified and len(self.shortlist) == 1:
             return f"Expected: {best} is best. No other was worth training."
         return f"{basis}: {best} is best."
 
-    def to_json(self) -> dict[str, Any]:
-        tables = {"ranking": self.ranking.reset_index(), "nearest": self.nearest}
+    def _details(self) -> dict[str, Any]:
         return {
-            "algorithm": algorithms.label(self.algorithm),
-            "metric": self.metric,
-            "verdict": self.verdict,
             "ties": self.ties,
             "shortlist": [algorithms.label(candidate) for candidate in self.shortlist],
             "doubts": self.doubts,
             "verified": self.verified,
-            **{k: json.loads(v.round(3).to_json(orient="records")) for k, v in tables.items()},
-            "code": self.code,
+            "ranking": self.ranking.reset_index().round(3),
+            "nearest": self.nearest.round(3),
         }
 
-    def _sections(self) -> dict[str, pd.DataFrame]:
+    def _tables(self) -> dict[str, pd.DataFrame]:
         ranking = self.ranking
         spans = [f"{r.low:+z.1f} to {r.high:+z.1f}" for r in ranking.itertuples()]
         shown = pd.DataFrame({"gain": ranking["gain"].map("{:+z.1f}".format), "80% range": spans})
         shown["shortlist"] = ranking["shortlisted"].map({True: "yes", False: ""})
         shown[ranking["gain"].isna()] = "unknown", "", "yes"
         if self.verified:
-            shown["on validation data"] = (
-                ranking["measured"].map("{:.1f}%".format).replace("nan%", "")
-            )
+            measured = ranking["measured"].map("{:.1f}%".format)
+            shown["on validation data"] = measured.replace("nan%", "")
         if ranking["low"].isna().all():
             del shown["80% range"]
         caveat = ", on federations unlike this one" if self.doubts else ""
+        nearest = self.nearest.round(2).rename(columns={"closeness": self.closeness_is})
         return {
             f"Points of {metrics.NAMES[self.metric]} over FedAvg{caveat}": shown.reset_index(),
-            "Nearest known federations": self.nearest.round(2).rename(
-                columns={"closeness": self.closeness_is}
-            ),
+            "Nearest known federations": nearest,
         }
-
-    def __repr__(self) -> str:
-        tables = (f"{k}:\n{v.to_string(index=False)}" for k, v in self._sections().items())
-        return "\n\n".join([self.verdict, *tables, self.code])
-
-    def _repr_html_(self) -> str:
-        sections = itertools.chain.from_iterable(self._sections().items())
-        return as_html(self.verdict, *sections, f"Train with {self.code}", index=False)
 
 
 def recommend(
@@ -152,70 +116,66 @@ def recommend(
     seed: int = 0,
     executor: Executor | str | None = None,
     device: str | None = None,
+    replay: bool | None = None,
     progress: bool = True,
 ) -> Recommendation:
     """Rank the candidates from ten rounds of FedAvg, or from a fingerprint taken under `recipe`.
 
     `method="paper"` is the published rule. `catalogue` is a file of entries to add to the shipped
     ones, or a `Catalogue` to use alone. `verify` trains the shortlist, and any candidate that the
-    catalogue lacks, on `executor` if given. The test set is never read.
+    catalogue lacks. All training is recorded in the cache folder, and done on `executor` if given.
+    The test set is never read.
     """
     check_choice("method", method, METHODS)
-    recipe = Recipe() if recipe is None else recipe
-    if verify and isinstance(federation, Fingerprint):
-        raise InputError("verify trains, so it needs the federation and not just its fingerprint")
+    if isinstance(federation, Fingerprint):
+        if verify:
+            raise InputError("verify trains, so it needs the federation, not just its fingerprint")
+        recipe = (recipe or Recipe()).with_defaults(metric="accuracy")
+        named, selector = consult(catalogue, candidates, recipe, method, strangers=False)
+        return _expected(federation, recipe, named, selector)
+    recipe = federation.resolve(recipe)
     named, selector = consult(catalogue, candidates, recipe, method, strangers=verify)
-    found, suited = federation, recipe
-    if not isinstance(found, Fingerprint):
-        chosen_on = dataclasses.replace(found, validation=True)
-        suited = found.resolve(recipe)
-        found = fingerprint(
-            chosen_on, recipe, 10, METHODS[method][1], seed, device=device, progress=progress
-        )
-    query = found, suited.settings()
-    closeness, entries = selector.closeness(*query), selector.catalogue_.entries
-    rows = np.argsort(-closeness, kind="stable")[:NEAREST]
-    nearest = Catalogue(entries[row] for row in rows).to_frame()[
-        ["data", "partition", "clients", "momentum", "participation"]
-    ]
-    nearest = nearest.assign(
-        winner=selector.gains_.idxmax(axis=1)[rows].to_numpy(), closeness=closeness[rows]
+    trials = Trials(
+        federation, recipe, seed, executor=executor, device=device, replay=replay, progress=progress
     )
-    ranking = selector.rank(*query).filter(named, axis=0)
-    ranking = ranking.reindex(
-        [
-            *ranking["gain"].sort_values(ascending=False, kind="stable").index,
-            *(n for n in named if n not in ranking.index),
-        ]
-    )
-    ranking = (
-        ranking.fillna({"tied": False, "shortlisted": True})
-        .astype({"tied": bool, "shortlisted": bool})
-        .rename_axis("algorithm")
-    )
-    metric = "accuracy" if suited.metric == "auto" else suited.metric
-    about = (
-        named,
-        recipe,
-        found,
-        metric,
-        "similarity" if method == "paper" else "share of the vote",
-    )
-    answer = Recommendation(ranking, nearest, selector.doubts(*query), *about)
-    if not verify or isinstance(federation, Fingerprint):
-        return answer
+    answer = _expected(trials.fingerprint(selector.subsets), recipe, named, selector)
+    return _verified(answer, trials) if verify else answer
 
-    trials = Trials(federation, recipe, seed, executor=executor, device=device, progress=progress)
-    listed = [Trial(candidate, recipe.learning_rate) for candidate in answer.shortlist]
-    scores = halve(trials, listed, recipe.rounds, budget=len(listed))
-    measured = pd.Series([scores[trial] for trial in listed], ranking.index[ranking["shortlisted"]])
-    ranking = ranking.assign(measured=100 * measured).sort_values(
-        "measured", ascending=False, kind="stable"
+
+def _expected(
+    fingerprint: Fingerprint, recipe: Recipe, named: dict[str, FedAvg], selector: Vote
+) -> Recommendation:
+    query = (fingerprint, recipe.settings())
+    closeness = selector.closeness(*query)
+    known = selector.catalogue_.to_frame()[NEAREST_COLUMNS]
+    known = known.assign(winner=selector.gains_.idxmax(axis=1), closeness=closeness)
+    ranking = selector.rank(*query).filter(named, axis=0)
+    ranked = ranking["gain"].sort_values(ascending=False, kind="stable").index
+    strangers = [name for name in named if name not in ranked]
+    ranking = ranking.reindex([*ranked, *strangers]).fillna({"tied": False, "shortlisted": True})
+    return Recommendation(
+        ranking=ranking.astype({"tied": bool, "shortlisted": bool}).rename_axis("algorithm"),
+        nearest=known.nlargest(NEAREST, "closeness").reset_index(drop=True),
+        doubts=selector.doubts(*query),
+        candidates=named,
+        recipe=recipe,
+        fingerprint=fingerprint,
+        metric=recipe.metric,
+        closeness_is=selector.closeness_is,
     )
-    margins = measured.map(lambda score: trials.margin(measured.max(), score))
-    ranking["tied"] = (measured.max() - measured <= margins).reindex(
-        ranking.index, fill_value=False
+
+
+def _verified(answer: Recommendation, trials: Trials) -> Recommendation:
+    listed = [Trial(candidate, answer.recipe.learning_rate) for candidate in answer.shortlist]
+    scores = halve(trials, listed, answer.recipe.rounds, budget=len(listed))
+    names = answer.ranking.index[answer.ranking["shortlisted"]]
+    measured = pd.Series([scores[trial] for trial in listed], names)
+    best = measured.max()
+    tied = measured.map(lambda score: best - score <= trials.margin(best, score))
+    ranking = answer.ranking.assign(
+        measured=100 * measured, tied=tied.reindex(answer.ranking.index, fill_value=False)
     )
+    ranking = ranking.sort_values("measured", ascending=False, kind="stable")
     return dataclasses.replace(answer, ranking=ranking)
 
 
@@ -230,13 +190,12 @@ def consult(
     if not isinstance(catalogue, Catalogue):
         catalogue = _shipped() + (Catalogue.load(catalogue) if catalogue else Catalogue())
     if candidates is None:
-        everywhere = [
-            c for c in catalogue.candidates if all(c in e.curves for e in catalogue.entries)
-        ]
+        tried = [entry.curves for entry in catalogue.entries]
+        everywhere = [name for name in catalogue.candidates if all(name in of for of in tried)]
         candidates = usable(everywhere, recipe)
     named = name_each(candidates, recipe)
     known = [name for name in named if name in catalogue.candidates or not strangers]
-    return named, METHODS[method][0]().fit(catalogue, known or ["fedavg"])
+    return named, METHODS[method]().fit(catalogue, known or ["fedavg"])
 
 
 _shipped = functools.cache(Catalogue.load)

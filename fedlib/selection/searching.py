@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,20 +15,18 @@ import pandas as pd
 from fedlib import algorithms, metrics
 from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
-from fedlib.display import as_html
-from fedlib.errors import Diverged, InputError, check_number
+from fedlib.errors import Diverged, check_number
 from fedlib.recipe import Recipe
 from fedlib.selection.catalogue import Catalogue
-from fedlib.selection.fingerprints import FingerprintJob
-from fedlib.selection.halving import RATES, Trial, Trials, at_each_rate, halve
-from fedlib.selection.recommendation import consult, training_code
-from fedlib.sweeps.running import sweep
-
-FINGERPRINT_ROUNDS = 10
+from fedlib.selection.fingerprints import Fingerprint
+from fedlib.selection.halving import FINGERPRINT_ROUNDS, RATES, Trial, Trials, at_each_rate, halve
+from fedlib.selection.recommendation import consult
+from fedlib.selection.report import Report
+from fedlib.selection.selectors import Vote
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Search:
+class Search(Report):
     """What a search found.
 
     algorithm, recipe: the winner, ready for `train`.
@@ -48,9 +46,8 @@ class Search:
 
     @property
     def verdict(self) -> str:
-        chosen = (
-            f"{algorithms.label(self.algorithm)} at learning rate {self.recipe.learning_rate:g}"
-        )
+        name = algorithms.label(self.algorithm)
+        chosen = f"{name} at learning rate {self.recipe.learning_rate:g}"
         if type(self.algorithm) is FedAvg:
             return f"Chosen: {chosen}. Nothing beat tuned FedAvg on validation data."
         gain, low, high = (100 * value for value in self.gain)
@@ -61,41 +58,17 @@ class Search:
             f"(95% interval {low:+z.1f} to {high:+z.1f}).{doubt}"
         )
 
-    @property
-    def code(self) -> str:
-        changed = f"dataclasses.replace(recipe, learning_rate={self.recipe.learning_rate})"
-        return training_code(self.algorithm, self.recipe, changed)
+    def _tuned(self) -> dict[str, float]:
+        return {"learning_rate": self.recipe.learning_rate}
 
-    @property
-    def options(self) -> str:
-        name = algorithms.label(self.algorithm)
-        return f"--algorithm {name} --learning-rate {self.recipe.learning_rate}"
+    def _details(self) -> dict[str, Any]:
+        return {"gain": self.gain, "cost": self.cost, "trials": self.trials}
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "algorithm": algorithms.label(self.algorithm),
-            "learning_rate": self.recipe.learning_rate,
-            **{name: getattr(self, name) for name in ("verdict", "metric", "gain", "cost", "code")},
-            "trials": json.loads(self.trials.to_json(orient="records")),
-        }
-
-    def _leaders(self) -> tuple[str, pd.DataFrame]:
-        shown = self.trials.head(8).assign(score=lambda table: (100 * table["score"]).round(1))
-        names = {
-            "learning_rate": "learning rate",
-            "score": f"validation {metrics.NAMES[self.metric]} (%)",
-        }
-        return (
-            f"The leaders among {len(self.trials)} trials, which cost {self.cost:.1f} full runs",
-            shown.rename(columns=names),
-        )
-
-    def __repr__(self) -> str:
-        title, table = self._leaders()
-        return f"{self.verdict}\n\n{title}:\n{table.to_string(index=False)}\n\n{self.code}"
-
-    def _repr_html_(self) -> str:
-        return as_html(self.verdict, *self._leaders(), f"Train with {self.code}", index=False)
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        title = f"The leaders among {len(self.trials)} trials, which cost {self.cost:.1f} full runs"
+        leaders = self.trials.assign(score=(100 * self.trials["score"]).round(1)).head(8)
+        score = f"validation {metrics.NAMES[self.metric]} (%)"
+        return {title: leaders.rename(columns={"learning_rate": "learning rate", "score": score})}
 
 
 def search(
@@ -109,6 +82,7 @@ def search(
     results: str | os.PathLike | None = None,
     executor: Executor | str | None = None,
     device: str | None = None,
+    replay: bool | None = None,
     progress: bool = True,
 ) -> Search:
     """Choose on validation data, for the cost of `budget` full runs of the recipe.
@@ -117,68 +91,69 @@ def search(
     the cache folder, so the same call goes on from where it was stopped.
     """
     check_number("budget", budget, "[2, inf)")
-    recipe = Recipe() if recipe is None else recipe
+    recipe = federation.resolve(recipe)
     named, selector = consult(catalogue, candidates, recipe)
-    named = {"fedavg": FedAvg()} | named
-    train = Trials(
-        federation, recipe, seed, results, executor=executor, device=device, progress=progress
-    )
-    query, spent = None, 0
+    options = {"executor": executor, "device": device, "replay": replay, "progress": progress}
+    trials = Trials(federation, recipe, seed, results, **options)
+    fingerprint = None
+    spent = 0
     if budget * recipe.rounds >= 10 * FINGERPRINT_ROUNDS and len(federation.sizes) > 1:
-        job = FingerprintJob(train.federation, recipe, FINGERPRINT_ROUNDS, 20, seed)
-        [taken] = sweep([job], **train.options).itertuples()
-        if taken.status == "failed":
-            raise InputError(taken.error)
-        query, spent = (
-            taken.fingerprint and (taken.fingerprint, federation.resolve(recipe).settings()),
-            FINGERPRINT_ROUNDS,
-        )
-    finals = choose(train, named, recipe, budget - spent / recipe.rounds, selector, query)
+        spent = FINGERPRINT_ROUNDS
+        with suppress(Diverged):  # a lower rate may yet do
+            fingerprint = trials.fingerprint(selector.subsets)
+    listed = at_each_rate(({"fedavg": FedAvg()} | named).values(), recipe)
+    advice = Advice(selector, fingerprint, recipe)
+    listed.sort(key=advice.place)
+    left = budget - spent / recipe.rounds
+    finals = halve(trials, listed, recipe.rounds, left, advice.still_to_gain, _is_fedavg, vary=True)
     winner = max(finals, key=finals.__getitem__)
-    if winner in train.diverged:
-        raise Diverged(train.diverged[winner])
-    tuned = max(
-        (score for trial, score in finals.items() if type(trial.algorithm) is FedAvg), default=0.0
-    )
-    lead, margin = finals[winner] - tuned, train.margin(finals[winner], tuned)
-    table = train.table()
-    curves = (
-        pd.DataFrame([pd.Series(curve, dtype=float) for curve in train.curves.values()])
-        .loc[table.index]
-        .rename(columns=lambda r: r + 1)
-    )
+    if winner in trials.diverged:
+        raise Diverged(trials.diverged[winner])
+    table = trials.table()
+    curves = pd.DataFrame([pd.Series(curve, dtype=float) for curve in trials.curves.values()])
+    curves.columns += 1
     return Search(
-        winner.algorithm,
-        dataclasses.replace(recipe, learning_rate=winner.learning_rate),
-        table.reset_index(drop=True),
-        curves.reset_index(drop=True),
-        metric=federation.resolve(recipe).metric,
-        gain=(lead, lead - margin, lead + margin)
-        if type(winner.algorithm) is not FedAvg
-        else (0.0, 0.0, 0.0),
+        algorithm=winner.algorithm,
+        recipe=dataclasses.replace(recipe, learning_rate=winner.learning_rate),
+        trials=table.reset_index(drop=True),
+        curves=curves.loc[table.index].reset_index(drop=True),
+        metric=recipe.metric,
+        gain=_gain(winner, finals, trials),
         cost=float(spent + table["rounds"].sum()) / recipe.rounds,
     )
 
 
-def choose(
-    train: Any, named: dict[str, FedAvg], recipe: Recipe, budget: float, selector: Any, query: Any
-) -> dict[Trial, float]:
-    """Halve the candidates at every rate, starting with those that the catalogue favours."""
-    gains = selector.rank(*query)["gain"] if query else pd.Series()
-    later: Any = functools.cache(
-        lambda done: selector.still_to_gain(*query, done) / 100 if query else {}
-    )
+def _is_fedavg(trial: Trial) -> bool:
+    return type(trial.algorithm) is FedAvg
 
-    def rank(trial: Trial) -> tuple[bool, float]:
-        step = np.argmin(np.abs(np.array(RATES) * recipe.learning_rate - trial.learning_rate))
-        hope = gains.get(algorithms.label(trial.algorithm), gains.max() if query else 0)
-        return not (is_fedavg(trial) and step < 3), 3 * step - hope
 
-    def is_fedavg(trial: Trial) -> bool:
-        return type(trial.algorithm) is FedAvg
+def _gain(winner: Trial, finals: dict[Trial, float], trials: Trials) -> tuple[float, float, float]:
+    if _is_fedavg(winner):
+        return 0.0, 0.0, 0.0
+    tuned = max((score for trial, score in finals.items() if _is_fedavg(trial)), default=0.0)
+    lead = finals[winner] - tuned
+    margin = trials.margin(finals[winner], tuned)
+    return lead, lead - margin, lead + margin
 
-    def expected(trial: Trial, done: float) -> float:
-        return later(done).get(trial.algorithm.name, 0.0)
 
-    trials = sorted(at_each_rate(named.values(), recipe), key=rank)
-    return halve(train, trials, recipe.rounds, budget, expected, is_fedavg, vary=True)
+class Advice:
+    """What the catalogue expects of each trial. Without a fingerprint it expects nothing."""
+
+    def __init__(self, selector: Vote, fingerprint: Fingerprint | None, recipe: Recipe) -> None:
+        self.rates = np.array(RATES) * recipe.learning_rate
+        self.gains: dict[str, float] = {}
+        self.to_gain: Callable[[float], Mapping[str, float]] = lambda _: {}
+        if fingerprint:
+            query = (fingerprint, recipe.settings())
+            self.gains = selector.rank(*query)["gain"].to_dict()
+            self.to_gain = functools.cache(lambda done: selector.still_to_gain(*query, done))
+
+    def place(self, trial: Trial) -> tuple[bool, float]:
+        """FedAvg's three likeliest rates first, and then by promise. A stranger promises most."""
+        step = int(np.argmin(np.abs(self.rates - trial.learning_rate)))
+        best = max(self.gains.values(), default=0.0)
+        hope = self.gains.get(algorithms.label(trial.algorithm), best)
+        return not (_is_fedavg(trial) and step < 3), 3 * step - hope
+
+    def still_to_gain(self, trial: Trial, done: float) -> float:
+        return self.to_gain(done).get(trial.algorithm.name, 0.0) / 100

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -22,10 +22,14 @@ TIE_CHANCE = 0.35
 LEFT_ON_THE_TABLE = 0.25  # points that a shortlist may be expected to miss
 RANGE_MARGIN = 0.25
 REGRET_CAP = 10
+Rows = tuple[tuple[float, ...], ...]  # a table that can be a cache's key
 
 
 class Vote(ABC):
     """The known federations vote with their results. A selector says how much each one counts."""
+
+    subsets: int  # the paper's τ, for the query's fingerprint
+    closeness_is: str
 
     def fit(self, catalogue: Catalogue, candidates: Sequence[str] | None = None) -> Self:
         """Learn from the entries that have tried FedAvg and all the `candidates`."""
@@ -62,10 +66,8 @@ class Vote(ABC):
         def so_far(curve: list[float] | None) -> float:
             return 100 * (curve[math.ceil(done * len(curve)) - 1] or 0) if curve else 0.0
 
-        entries = self.catalogue_.entries
-        early = np.array(
-            [[so_far(e.curves[n]) for n in ("fedavg", *self.candidates_)] for e in entries]
-        )
+        names = ("fedavg", *self.candidates_)
+        early = np.array([[so_far(e.curves[n]) for n in names] for e in self.catalogue_.entries])
         later = (self.gains_ - (early[:, 1:] - early[:, :1])).clip(-REGRET_CAP, REGRET_CAP)
         return self.weights(fingerprint, recipe) @ later
 
@@ -75,7 +77,8 @@ class Vote(ABC):
 
     def rank(self, fingerprint: Fingerprint, recipe: Settings) -> pd.DataFrame:
         """The candidates, best first: expected gain over FedAvg in points, and its 80% range."""
-        weights, gains = self.weights(fingerprint, recipe), self.gains_.to_numpy()
+        weights = self.weights(fingerprint, recipe)
+        gains = self.gains_.to_numpy()
         expected = weights @ gains
         order = np.argsort(-expected, kind="stable")
         doubtful = bool(self.doubts(fingerprint, recipe))
@@ -87,7 +90,8 @@ class Vote(ABC):
         def missed(places: list[int]) -> float:
             return float(weights @ (gains.max(1) - gains[:, places].max(1)))
 
-        shortlist, least = np.flatnonzero(tied).tolist(), min(3 if doubtful else 1, len(order))
+        shortlist = np.flatnonzero(tied).tolist()
+        least = min(3 if doubtful else 1, len(order))
         while len(shortlist) < least or missed(shortlist) > LEFT_ON_THE_TABLE:
             others = (place for place in order if place not in shortlist)
             shortlist.append(min(others, key=lambda place: missed([*shortlist, place])))
@@ -100,24 +104,41 @@ class Vote(ABC):
 class PaperSelector(Vote):
     """The winner of the known federation whose U is most similar, whatever its recipe."""
 
+    subsets = 100
+    closeness_is = "similarity"
+
     def closeness(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
-        known, length = [e.fingerprint for e in self.catalogue_.entries], len(fingerprint.variances)
-        usable = [other.variances[:length].any() for other in known]
-        pairs = zip(known, usable, strict=True)
-        return np.array([similarity(fingerprint, other) if ok else 0 for other, ok in pairs])
+        length = len(fingerprint.variances)
+        known = [entry.fingerprint.variances[:length] for entry in self.catalogue_.entries]
+        return np.array([similarity(fingerprint, other) if other.any() else 0 for other in known])
 
     def weights(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
         closeness = self.closeness(fingerprint, recipe)
         return (np.arange(len(closeness)) == closeness.argmax()).astype(float)
 
 
-@functools.lru_cache(8)
-def _grow(known: tuple, regrets: tuple) -> tuple:
-    from sklearn.ensemble import ExtraTreesRegressor
+class View:
+    """The catalogue as seen through the features that a query has."""
 
-    forest = ExtraTreesRegressor(TREES, min_samples_split=4, max_features=0.5, random_state=0)
-    forest.fit(np.array(known), regrets if len(regrets[0]) > 1 else np.ravel(regrets))
-    return forest, forest.apply(np.array(known))
+    def __init__(self, features: Rows, regrets: Rows) -> None:
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        self.known = np.array(features)  # entries × features
+        forest = ExtraTreesRegressor(TREES, min_samples_split=4, max_features=0.5, random_state=0)
+        self.forest = forest.fit(self.known, regrets if len(regrets[0]) > 1 else np.ravel(regrets))
+        self.leaves = forest.apply(self.known)  # entries × trees
+        deviations = self.known.std(0)
+        self.unit = np.where(deviations > 0, deviations, 1)
+        apart = np.linalg.norm((self.known[:, None] - self.known) / self.unit, axis=2)
+        np.fill_diagonal(apart, np.inf)
+        self.widest_gap = np.nanmax(apart.min(1))  # between an entry and its nearest neighbour
+
+
+_view_of = functools.lru_cache(8)(View)
+
+
+def _rows(table: pd.DataFrame) -> Rows:
+    return tuple(map(tuple, table.to_numpy().tolist()))
 
 
 class Selector(Vote):
@@ -127,40 +148,27 @@ class Selector(Vote):
     recipe and the fingerprint's `features`.
     """
 
+    subsets = 20  # it reads mostly means, which settle sooner than variances
+    closeness_is = "share of the vote"
+
     def fit(self, catalogue: Catalogue, candidates: Sequence[str] | None = None) -> Self:
         super().fit(catalogue, candidates)
         entries = self.catalogue_.entries
         self.features_ = pd.DataFrame([entry.features for entry in entries])
         self.traits_ = {pair for entry in entries for pair in traits(entry.recipe).items()}
-        self.views_: dict[tuple[str, ...], View] = {}
+        # Capped, so that the trees tell winners apart and not degrees of disaster.
+        self.regrets_ = self.gains_.rsub(self.gains_.max(axis=1), axis=0).clip(upper=REGRET_CAP)
         return self
 
-    def view(self, columns: Sequence[str]) -> "View":
-        if tuple(columns) not in self.views_:
-            known = self.features_[list(columns)].to_numpy()
-            # Capped, so that the trees tell winners apart and not degrees of disaster.
-            regrets = self.gains_.rsub(self.gains_.max(axis=1), axis=0).clip(upper=REGRET_CAP)
-            grown = _grow(
-                *(tuple(map(tuple, table.tolist())) for table in (known, regrets.to_numpy()))
-            )
-            unit = np.where(known.std(0) > 0, known.std(0), 1)
-            apart = np.linalg.norm((known[:, None] - known) / unit, axis=2)
-            np.fill_diagonal(apart, np.inf)
-            self.views_[tuple(columns)] = View(
-                grown[0], grown[1], known, unit, np.nanmax(apart.min(1))
-            )
-        return self.views_[tuple(columns)]
-
-    def _place(self, fingerprint: Fingerprint, recipe: Settings) -> tuple[dict[str, float], "View"]:
+    def _place(self, fingerprint: Fingerprint, recipe: Settings) -> tuple[dict[str, float], View]:
         query = {k: v for k, v in features(fingerprint, recipe).items() if not math.isnan(v)}
-        return query, self.view(list(query))
+        return query, _view_of(_rows(self.features_[list(query)]), _rows(self.regrets_))
 
     def weights(self, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
         query, view = self._place(fingerprint, recipe)
         point = np.array([list(query.values())], np.float32)
-        shared = view.leaves == np.concatenate(
-            [t.tree_.apply(point) for t in view.forest.estimators_]
-        )
+        leaves = np.concatenate([tree.tree_.apply(point) for tree in view.forest.estimators_])
+        shared = view.leaves == leaves
         return (shared / shared.sum(0)).mean(1)
 
     def distance(self, fingerprint: Fingerprint, recipe: Settings) -> float:
@@ -170,33 +178,22 @@ class Selector(Vote):
 
     def bounds(self, weights: np.ndarray, fingerprint: Fingerprint, recipe: Settings) -> np.ndarray:
         """The voters' quantiles, pushed apart the further the query lies from them all."""
-        levels, gains = (RANGE_LEVEL, 1 - RANGE_LEVEL), self.gains_.to_numpy()
+        levels = (RANGE_LEVEL, 1 - RANGE_LEVEL)
+        gains = self.gains_.to_numpy()
         low, high = np.quantile(gains, levels, axis=0, weights=weights, method="inverted_cdf")
         pad = WIDENING * max(0, self.distance(fingerprint, recipe) - 1) * (high - low)
         return np.clip([low - pad, high + pad], -100, 100)
 
     def doubts(self, fingerprint: Fingerprint, recipe: Settings) -> list[str]:
-        doubts = [
-            f"no entry has {k} {v}" for k, v in traits(recipe).items() if (k, v) not in self.traits_
-        ]
+        unmet = [trait for trait in traits(recipe).items() if trait not in self.traits_]
+        doubts = [f"no entry has {name} {value}" for name, value in unmet]
         query, view = self._place(fingerprint, recipe)
-        for (name, value), low, high in zip(
-            query.items(), view.known.min(0), view.known.max(0), strict=True
-        ):
-            if not low - RANGE_MARGIN * (high - low) <= value <= high + RANGE_MARGIN * (high - low):
-                doubts.append(
-                    f"{name} is far {'lower' if value < low else 'higher'} than in any entry"
-                )
-        if not doubts and self.distance(fingerprint, recipe) > view.loneliest:
+        for (name, value), known in zip(query.items(), view.known.T, strict=True):
+            margin = RANGE_MARGIN * np.ptp(known)
+            if value < known.min() - margin:
+                doubts.append(f"{name} is far lower than in any entry")
+            elif value > known.max() + margin:
+                doubts.append(f"{name} is far higher than in any entry")
+        if not doubts and self.distance(fingerprint, recipe) > view.widest_gap:
             doubts.append("it lies further from every entry than any entry does from the rest")
         return doubts
-
-
-class View(NamedTuple):
-    """The catalogue as seen through the features that a query has."""
-
-    forest: Any
-    leaves: np.ndarray  # entries × trees
-    known: np.ndarray  # entries × features
-    unit: np.ndarray  # each feature's deviation
-    loneliest: float  # the furthest, in those, that an entry lies from its nearest neighbour

@@ -5,6 +5,7 @@ import pytest
 
 import fedlib as fl
 from fedlib.engine import rounds
+from fedlib.sweeps import pools
 
 DIGITS = fl.Federation(fl.Subset("digits", size=500), fl.partition.Labels(3), clients=5)
 SLOW = fl.Recipe("mlp:16", rounds=18, local_epochs=1)
@@ -22,7 +23,7 @@ def test_a_search_keeps_to_its_budget_and_its_winner_is_ready_to_train(trained_r
     # The fingerprint's last round does not pass through the loop.
     assert 5 * 18 < len(trained_rounds) + 1 == round(found.cost * 18) <= 6 * 18
     assert sorted(set(found.trials["rounds"])) == [2, 6, 18]
-    assert found.recipe == replace(SLOW, learning_rate=0.15)
+    assert found.recipe == DIGITS.resolve(replace(SLOW, learning_rate=0.15))
     again = fl.train(replace(DIGITS, validation=True), found.algorithm, found.recipe)
     assert again.score == pytest.approx(found.trials["score"][0], abs=1e-4)
     tuned = found.trials.query("algorithm == 'fedavg' and rounds == 18")["score"].max()
@@ -118,3 +119,19 @@ def test_compare_tunes_alike_and_tests_on_fresh_seeds():
     )
     assert r"a\_b \& 5\%" in table.to_latex()
     assert "0000" not in table.to_latex()
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda recipe: fl.search(DIGITS, recipe, budget=2, replay=False),
+        lambda recipe: fl.recommend(DIGITS, recipe, verify=True, replay=False),
+        lambda recipe: fl.compare(DIGITS, ["fedavg"], recipe, 2, budget=1, replay=False),
+    ],
+    ids=["search", "recommend", "compare"],
+)
+def test_replay_reaches_every_run(choose, monkeypatch):
+    asked, perform = [], pools.perform
+    monkeypatch.setattr(pools, "perform", lambda *a: asked.append(a[3].replay) or perform(*a))
+    choose(replace(SLOW, rounds=2))
+    assert set(asked) == {False}
