@@ -20,6 +20,7 @@ from .algorithms.context import Client, Server
 from .data.dataset import Dataset
 from .data.federation import Federation
 from .data.sources import Subset, load
+from .data.tables.schema import Schema
 from .engine.replica import Snapshot
 from .errors import Diverged, InputError
 from .models import Network
@@ -75,6 +76,7 @@ __all__ = [
     "Recommendation",
     "Run",
     "Scaffold",
+    "Schema",
     "Search",
     "Server",
     "Snapshot",

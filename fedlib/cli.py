@@ -42,7 +42,12 @@ RECIPE_HELP = {
     "schedule": "constant or cosine.",
     "metric": "accuracy, balanced_accuracy or auc. auto is balanced where classes are uneven.",
 }
-Columns = list[str] | None
+LabelColumn = Annotated[str | None, Option(help="If not `label`, `target` or `class`.")]
+ClientColumn = Annotated[str | None, Option(help="If not `client` or `client_id`.")]
+GroupColumn = Annotated[str | None, Option(help="People's ids: each one's rows stay together.")]
+Ignore = Annotated[list[str] | None, Option(help="A column to leave out; repeat for more.")]
+Categories = Annotated[list[str] | None, Option(help="A column whose numbers are codes.")]
+Layout = Annotated[str | None, Option(help="The outer folders are: classes or clients.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 OwnCatalogue = Annotated[Path | None, Option(help="A file of your own entries.")]
 Scheduler = Annotated[str | None, Option(help="A Dask scheduler's address, to train there.")]
@@ -56,11 +61,13 @@ def read_federation(
     ],
     split: Annotated[str | None, Option(help=SPLIT_HELP)] = None,
     clients: Annotated[int | None, Option(help="10, unless the data names its own.")] = None,
-    label_column: Annotated[str | None, Option(help="If not `label`, `target` or `class`.")] = None,
-    client_column: Annotated[str | None, Option(help="If not `client` or `client_id`.")] = None,
-    ignore: Annotated[Columns, Option(help="A column to leave out; repeat for more.")] = None,
-    categories: Annotated[Columns, Option(help="A column whose numbers are codes.")] = None,
-    layout: Annotated[str | None, Option(help="The outer folders are: classes or clients.")] = None,
+    label_column: LabelColumn = None,
+    client_column: ClientColumn = None,
+    group_column: GroupColumn = None,
+    ignore: Ignore = None,
+    categories: Categories = None,
+    schema: Annotated[Path | None, Option(help="A file that says what each column is.")] = None,
+    layout: Layout = None,
     classes: Annotated[int | None, Option(help="Keep this many classes.")] = None,
     size: Annotated[int | None, Option(help="Keep this many training samples.")] = None,
     test_size: Annotated[str | None, Option(help="Keep this many test samples, or all.")] = None,
@@ -76,8 +83,10 @@ def read_federation(
         image_size=image_size,
         label_column=label_column,
         client_column=client_column,
+        group_column=group_column,
         ignore=ignore or (),
         categories=categories or (),
+        schema=schema,
         layout=layout,
         seed=seed,
     )
@@ -211,9 +220,8 @@ def train(
     if saving.is_finished(folder, work) and not baselines:
         print(f"This run is finished, and saved in {folder}")
         return
-    summary = repr(federation.source)
-    if "\n" in summary:  # a table's, which says how its columns were read
-        print(f"{summary}\n")
+    if federation.source.is_table:  # its display says how the columns were read
+        print(f"{federation.source!r}\n")
     run = folders.train_into(folder, work, device)
     print(run)
     if baselines:
@@ -222,6 +230,41 @@ def train(
             file.write(as_csv(table.reset_index()).encode())
         print(f"\n{as_text(table)}\n")
     print(f"Saved the model, its history and each client's scores in {folder}")
+
+
+@app.command()
+def schema(
+    data: Annotated[Path, Argument(help="A table, or a folder of them.")],
+    out: Annotated[Path, Option(help="The TOML file to write.")] = Path("schema.toml"),
+    label_column: LabelColumn = None,
+    client_column: ClientColumn = None,
+    group_column: GroupColumn = None,
+    ignore: Ignore = None,
+    categories: Categories = None,
+    layout: Layout = None,
+) -> None:
+    """Infer what each column is, and write that down to be read, edited and sent to other sites."""
+    from fedlib.data import readers
+    from fedlib.data.names import Reading
+    from fedlib.data.tables import reading as tables
+
+    if out.exists():
+        raise InputError(
+            f"{out} exists, and may have been edited; remove it, or give another --out"
+        )
+    reading = Reading(
+        label_column=label_column,
+        client_column=client_column,
+        group_column=group_column,
+        ignore=ignore or (),
+        categories=categories or (),
+        layout=layout,
+    )
+    opened = tables.open_files(data, readers.table_files(data), reading)
+    inferred = tables.infer(opened, reading)
+    inferred.save(out)  # before it is tried, as a line in it may be what settles a doubt
+    print(f"Wrote {out}", flush=True)
+    tables.read(opened, Reading(schema=inferred))
 
 
 @app.command()

@@ -17,6 +17,9 @@ from fedlib.data.dataset import Dataset
 from fedlib.data.images import parquet
 from fedlib.data.names import Reading, files_under, visible
 from fedlib.data.rows import as_dataset
+from fedlib.data.tables.inference import infer
+from fedlib.data.tables.schema import Column, Schema
+from fedlib.data.tables.sheets import Sheet
 from fedlib.errors import InputError
 from fedlib.store.files import atomic_write, data_folder
 
@@ -63,10 +66,20 @@ def _heart(folder: Path, reading: Reading, seed: int) -> Dataset:
     hospitals = rows.pop("hospital").to_numpy(str)
     rows[["chol", "trestbps"]] = rows[["chol", "trestbps"]].replace(0, np.nan)  # not measured
     rows = rows.astype(dict.fromkeys(["cp", "restecg", "slope", "thal"], "category"))
-    rows.attrs["client_column"] = "hospital"
+    schema = Schema((*infer([Sheet("heart", rows)]).columns, Column("hospital", "client")))
     held = holdout.hold_out(y, hospitals, holdout.copies(rows), seed)
-    about = {"class_names": ("healthy", "disease"), "test_clients": hospitals[held]}
-    return Dataset(rows[~held], y[~held], rows[held], y[held], clients=hospitals[~held], **about)
+    data = Dataset(
+        rows[~held],
+        y[~held],
+        rows[held],
+        y[held],
+        class_names=("healthy", "disease"),
+        clients=hospitals[~held],
+        test_clients=hospitals[held],
+        schema=schema,
+    )
+    data.fills_are_pinned = True
+    return data
 
 
 def _fetch_heart(folder: Path) -> None:
@@ -105,11 +118,11 @@ def _save(data: Dataset, folder: Path) -> None:
 
 
 def _cifar(folder: Path, reading: Reading, seed: int) -> Dataset:
-    return cache.read(folder, reading)
+    return as_dataset(folder, cache.read(folder, reading))
 
 
 def _mini_imagenet(folder: Path, reading: Reading, seed: int) -> Dataset:
-    return cache.read(folder, reading, MINI_IMAGENET_SIDE)
+    return as_dataset(folder, cache.read(folder, reading, MINI_IMAGENET_SIDE))
 
 
 class BuiltIn(NamedTuple):

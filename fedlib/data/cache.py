@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from fedlib.data import readers
-from fedlib.data.dataset import Dataset
 from fedlib.data.images.parquet import linked_files
 from fedlib.data.labels import as_name
 from fedlib.data.names import Reading, files_under
-from fedlib.data.rows import Rows, as_dataset
+from fedlib.data.rows import Rows
 from fedlib.store.files import atomic_write, cache_folder
 from fedlib.store.identity import describe, digest
 
@@ -21,12 +20,7 @@ REVISION = 3
 CACHE_FROM_BYTES = 2**22  # less is decoded again in a moment
 
 
-def read(path: Path, reading: Reading, image_size: int | None = None) -> Dataset:
-    rows = _rows(path, reading, image_size)
-    return as_dataset(path, rows) if isinstance(rows, Rows) else rows
-
-
-def _rows(path: Path, reading: Reading, image_size: int | None) -> Rows | Dataset:
+def read(path: Path, reading: Reading, image_size: int | None = None) -> Rows:
     files = files_under(path.resolve())
     key = digest(describe([REVISION, str(path.resolve()), reading, image_size]))
     cache = cache_folder() / f"{key}.decoded"
@@ -41,7 +35,7 @@ def _rows(path: Path, reading: Reading, image_size: int | None) -> Rows | Datase
     linked = linked_files(files)
     stamp = _stamp(files + [file for file in linked if file.exists()])
     rows = readers.read(path, reading, image_size)
-    if isinstance(rows, Rows) and _is_worth_keeping(rows):
+    if _is_worth_keeping(rows):
         lists = [column.tolist() for column in (rows.y, rows.client, rows.split)]
         columns = json.dumps([*lists, rows.class_names, rows.decoded], default=as_name)
         stored = {"stamp": stamp, "linked": list(map(str, linked)), "columns": columns}

@@ -3,6 +3,7 @@
 import copy as copying
 import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,8 +23,10 @@ from fedlib.data.preparation import (
     check_finite,
     shape_of,
 )
-from fedlib.data.tables import columns
-from fedlib.data.tables.columns import Table
+from fedlib.data.tables.columns import Encoded, Table, ask_each
+from fedlib.data.tables.inference import infer
+from fedlib.data.tables.schema import Schema
+from fedlib.data.tables.sheets import Sheet
 from fedlib.display import as_html
 from fedlib.errors import InputError
 from fedlib.memory import check_data_fits
@@ -31,13 +34,13 @@ from fedlib.store.identity import array_digest
 
 
 class Samples(NamedTuple):
-    x: Any
+    x: np.ndarray
     y: np.ndarray
     clients: np.ndarray | None = None
 
-    def take(self, rows: Any) -> "Samples":
-        x = self.x.iloc[rows] if isinstance(self.x, pd.DataFrame) else self.x[rows]
-        return Samples(x, self.y[rows], None if self.clients is None else self.clients[rows])
+    def take(self, rows: np.ndarray) -> "Samples":
+        clients = None if self.clients is None else self.clients[rows]
+        return Samples(self.x[rows], self.y[rows], clients)
 
 
 class Dataset:
@@ -46,11 +49,14 @@ class Dataset:
     uint8 and uint16 arrays are images, N×H×W or N×H×W×C; others are numbers of any shape. Labels
     may be any integers or strings, and −1 marks a sample without one. They become 0…C−1 in the
     order of `class_names`. `clients` and `test_clients` name each sample's owner. `validation` is
-    (x, y) or (x, y, clients), to choose settings on. Without a test set, a fifth is held out. The
-    arrays are copied, unless `copy=False` promises that they will not change.
+    (x, y) or (x, y, clients), to choose settings on. Without a test set, the `seed` draws a fifth
+    to hold out, and training samples with the same id in `groups` stay on one side. DataFrames are
+    read by the `schema`, or by one that is inferred. The arrays are copied, unless `copy=False`
+    promises that they will not change.
     """
 
     preparation: Preparation
+    fills_are_pinned = False  # its records go by name, so validation may not change its medians
 
     def __init__(
         self,
@@ -63,62 +69,62 @@ class Dataset:
         clients: Any = None,
         test_clients: Any = None,
         validation: Sequence[Any] | None = None,
+        groups: Any = None,
+        schema: Schema | None = None,
+        seed: int = 0,
         copy: bool = True,
     ) -> None:
         if (x_test is None) != (y_test is None):
             raise InputError("give both x_test and y_test, or neither")
-        given: dict[str, Any] = {
+        self.name = "arrays"
+        self.notes: list[str] = []
+        self.missing = Counter[str]()  # the marks that a table's reader took for gaps
+        self.held_out = False
+        self.given_count = len(y_train)
+        self.given_rows: np.ndarray | None = None  # of the training samples, then any held out
+        self.groups: np.ndarray | None = None  # a number that a person's training samples share
+        self.parts: dict[str, Samples] = {}
+        if isinstance(x_train, pd.DataFrame):
+            sheet = Sheet("x_train", x_train)
+            schema = schema or infer([sheet])
+            groups = schema.read_groups([sheet]) if groups is None else groups
+        given: dict[str, tuple] = {
             "train": (x_train, y_train, clients),
             "test": (x_test, y_test, test_clients),
         }
         given["validation"] = (*(validation or (None, None)), None)[:3]
-        self.name, self.notes = "arrays", list[str]()
-        self.given_rows: np.ndarray | None = None  # of the training samples, then any held out
-        self.given_count, self.held_out = len(y_train), False
-        self.parts: dict[str, Samples] = {}
-        self.groups: np.ndarray | None = (
-            None  # training rows that belong together, as one patient's
-        )
         for part, (x, y, owners) in given.items():
             if x is not None:
-                self._add(part, x, y, owners, copy)
-        if "train" not in self.parts:
-            raise InputError("no training sample has a label")
-        if "test" not in self.parts and "validation" in self.parts:
-            self.parts["test"] = self.parts.pop("validation")
-        self._number_classes(class_names)
-        about = self._leave_out_identifiers() if isinstance(x_train, pd.DataFrame) else None
-        if "test" not in self.parts:
-            self._hold_out(self.parts["train"])
-        if about is not None:
-            self.preparation = table = Table.fitted_to(self.parts["train"].x, **about)
-            self.parts = {k: p._replace(x=table.encode(p.x)) for k, p in self.parts.items()}
-        for part, (x, _, _) in self.parts.items():
-            ours = self.parts["train"].x
-            if (ours.dtype, ours.shape[1:]) != (x.dtype, x.shape[1:]):
-                raise InputError(
-                    f"x_train holds {ours.dtype} samples of shape {ours.shape[1:]}, "
-                    f"but x_{part} {x.dtype} of shape {x.shape[1:]}"
+                x = (
+                    self._as_array(f"x_{part}", x, copy)
+                    if schema is None
+                    else _read(part, x, schema)
                 )
+                self._add(part, x, y, owners)
+        self._check_parts()
+        self._number_classes(class_names)
+        if groups is not None:
+            self._set_groups(as_column("groups", groups))
+        if "test" not in self.parts:
+            self._hold_out(seed)
+        if schema is not None:
+            self._prepare_table(schema)
         self._seal()
-        self.tell()
+        self._tell()
 
-    def _add(self, part: str, x: Any, y: Any, owners: Any, copy: bool) -> None:
-        if isinstance(x, pd.DataFrame):
-            x = x if x.attrs.pop("typed", False) else columns.typed(x)
-            for name in self.parts["train"].x if self.parts else ():
-                if columns.find(x, name) is None:
-                    raise InputError(f"x_{part} lacks the column {name!r}")
-        else:
-            x, is_images = as_samples(f"x_{part}", x)
-            dtype = np.dtype(np.float32) if x.dtype.kind == "f" else x.dtype
-            check_data_fits(f"x_{part}", copy * x.size * dtype.itemsize)
-            x = np.array(x, dtype, order="C", copy=copy or not x.flags.writeable or None)
-            shape = shape_of(check_finite(f"x_{part}", x))
-            deep = x.dtype != np.uint8
-            self.preparation = (
-                Images(shape, (shape[1], shape[2]), deep) if is_images else Numbers(shape)
-            )
+    def _as_array(self, name: str, given: Any, copy: bool) -> np.ndarray:
+        x, is_images = as_samples(name, given)
+        dtype = np.dtype(np.float32) if x.dtype.kind == "f" else x.dtype
+        check_data_fits(name, x.size * dtype.itemsize if copy else 0)
+        x = np.array(x, dtype, order="C", copy=copy or not x.flags.writeable or None)
+        shape = shape_of(check_finite(name, x))
+        deep = x.dtype != np.uint8
+        self.preparation = (
+            Images(shape, (shape[1], shape[2]), deep) if is_images else Numbers(shape)
+        )
+        return x
+
+    def _add(self, part: str, x: np.ndarray, y: Any, owners: Any) -> None:
         owners_name = "clients" if part == "train" else f"{part}_clients"
         owners = None if owners is None else as_column(owners_name, owners)
         samples = Samples(x, as_column(f"y_{part}", y), owners)
@@ -136,6 +142,19 @@ class Dataset:
         if labelled.any():
             self.parts[part] = samples
 
+    def _check_parts(self) -> None:
+        if "train" not in self.parts:
+            raise InputError("no training sample has a label")
+        if "test" not in self.parts and "validation" in self.parts:
+            self.parts["test"] = self.parts.pop("validation")
+        ours = self.parts["train"].x
+        for part, (x, _, _) in self.parts.items():
+            if (ours.dtype, ours.shape[1:]) != (x.dtype, x.shape[1:]):
+                raise InputError(
+                    f"x_train holds {ours.dtype} samples of shape {ours.shape[1:]}, "
+                    f"but x_{part} {x.dtype} of shape {x.shape[1:]}"
+                )
+
     def _number_classes(self, names: Sequence[str] | None) -> None:
         values = encode(self.parts["train"].y)[0]
         if len(values) < 2:
@@ -151,36 +170,43 @@ class Dataset:
                 raise InputError(f"the {part} set has a class {name!r} that training lacks")
             self.parts[part] = samples._replace(y=y)
 
-    def _leave_out_identifiers(self) -> dict[str, Any]:
-        train = self.parts["train"]
-        found = [name for name, column in train.x.items() if columns.identifies_rows(column)]
-        # Several visits of one patient: a model must not be tested on a patient whom it knows.
-        for name in found:
-            if columns.is_named_as_an_id(name) and train.x[name].count() > train.x[name].nunique():
-                ids = pd.factorize(train.x[name])[0]
-                owners = 0 if train.clients is None else encode(train.clients)[1]
-                groups = np.where(ids < 0, -1 - np.arange(len(ids)), ids + len(ids) * owners)
-                self.groups = groups if len(np.unique(groups)) < len(ids) else self.groups
-        self.parts["train"] = train._replace(x=train.x.drop(columns=found))
-        left_out = dict.fromkeys(map(str, found), "it identifies rows")
-        return train.x.attrs | {"left_out": train.x.attrs.get("left_out", {}) | left_out}
+    def _set_groups(self, ids: np.ndarray) -> None:
+        if len(ids) != self.given_count:
+            raise InputError(f"x_train has {self.given_count:,} rows, but groups has {len(ids):,}")
+        distinct, groups = encode(ids[self.given_rows])
+        self.groups = groups if len(distinct) < len(groups) else None
 
-    def draw_held_out(self, samples: Samples, seed: int = 0) -> np.ndarray:
-        """A mask of a fifth of the training samples, with a share of every client's."""
-        groups = holdout.copies(samples.x) if self.groups is None else self.groups
-        return holdout.hold_out(samples.y, samples.clients, groups, seed)
+    def together(self) -> np.ndarray | None:
+        """A number shared by training samples that must not be parted: a person's, or copies."""
+        return holdout.copies(self.parts["train"].x) if self.groups is None else self.groups
 
-    def _hold_out(self, samples: Samples) -> None:
-        held = self.draw_held_out(samples)
+    def _hold_out(self, seed: int) -> None:
+        samples = self.parts["train"]
+        held = holdout.hold_out(samples.y, samples.clients, self.together(), seed)
         self.parts |= {"train": samples.take(~held), "test": samples.take(held)}
         self.groups = None if self.groups is None else self.groups[~held]
         self.given_rows = np.asarray(self.given_rows)[np.argsort(held, kind="stable")]
         self.held_out = True
 
-    def tell(self) -> None:
-        held, total = len(self.y_test), len(self.y_test) + len(self.y_train)
-        note = f"no test set was given: {held:,} of {total:,} samples are held out as one"
-        for text in self.notes + [note] * self.held_out:
+    def _prepare_table(self, schema: Schema) -> None:
+        train = self.parts["train"]
+        table = Table.merged(schema, ask_each(schema, train.x, train.clients))
+        self.parts = {
+            name: part._replace(x=table.encode(part.x)) for name, part in self.parts.items()
+        }
+        self.preparation = table
+
+    def _tell(self) -> None:
+        untested = np.setdiff1d(self.y_train, self.y_test)
+        if len(untested):
+            names = _listed([repr(self.class_names[label]) for label in untested])
+            cause = "too rare to be tested" if self.held_out else "not in the test set"
+            self.notes.append(f"no score says anything of the classes that are {cause}: {names}")
+        for text in self.notes:
+            warnings.warn(text, stacklevel=3)
+        if self.held_out:
+            share = f"{len(self.y_test):,} of {len(self.y_test) + len(self.y_train):,}"
+            text = f"no test set was given: {share} samples are held out as one"
             warnings.warn(text, stacklevel=3)
 
     def _seal(self) -> None:
@@ -191,7 +217,7 @@ class Dataset:
             array.flags.writeable = False  # so that the digest stays true
         self.x_train, self.y_train, self.x_test, self.y_test = arrays
         if isinstance(self.preparation, Table) and self.preparation.reordered:
-            self.x_train, self.x_test = (x.view(columns.Encoded) for x in arrays[::2])
+            self.x_train, self.x_test = (x.view(Encoded) for x in arrays[::2])
         self.clients, self.test_clients = self.parts["train"].clients, self.parts["test"].clients
 
     def __getstate__(self) -> dict[str, Any]:
@@ -235,10 +261,24 @@ class Dataset:
         """Scored on the validation split, or on some of each owner's samples: not the test set."""
         train = self.parts["train"]._replace(clients=owners)
         if "validation" in self.parts:
+            if len(np.unique(self.parts["validation"].y)) < 2:
+                raise InputError("the validation split holds one class, so it can choose nothing")
             return self.with_parts(self.groups, train=train, test=self.parts["validation"])
-        held = self.draw_held_out(train, seed)
+        held = holdout.hold_out(train.y, owners, self.together(), seed)
+        preparation = self.preparation
+        if isinstance(preparation, Table) and not self.fills_are_pinned:
+            preparation, x = preparation.refilled(train.x, ~held)
+            train = train._replace(x=x)
         groups = None if self.groups is None else self.groups[~held]
-        return self.with_parts(groups, train=train.take(~held), test=train.take(held))
+        data = self.with_parts(groups, train=train.take(~held), test=train.take(held))
+        data.preparation = preparation
+        return data
+
+    @property
+    def schema(self) -> Schema:
+        if not isinstance(self.preparation, Table):
+            raise InputError("only a table has a schema")
+        return self.preparation.schema
 
     @property
     def classes(self) -> int:
@@ -247,6 +287,10 @@ class Dataset:
     @property
     def is_images(self) -> bool:
         return isinstance(self.preparation, Images)
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.preparation, Table)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -264,19 +308,51 @@ class Dataset:
 
     @property
     def summary(self) -> str:
-        chosen = f", {len(self.parts['validation'].y):,} validation" if len(self.parts) > 2 else ""
-        return (
-            f"Dataset({len(self.y_train):,} training{chosen} and {len(self.y_test):,} "
-            f"{'held-out' if self.held_out else 'test'} samples of "
-            f"{'×'.join(map(str, self.shape))}, {self.classes} classes)"
-        )
+        counts = f"{len(self.y_train):,} training"
+        if "validation" in self.parts:
+            counts += f", {len(self.parts['validation'].y):,} validation"
+        counts += f" and {len(self.y_test):,} {'held-out' if self.held_out else 'test'}"
+        shape = "×".join(map(str, self.shape))
+        samples = f"images of {shape}" if self.is_images else f"samples of {shape} numbers"
+        if isinstance(self.preparation, Table):
+            samples = f"rows, with {shape} inputs from {len(self.preparation.encodings)} columns"
+        return f"Dataset({counts} {samples}, in {self.classes} classes)"
+
+    def _details(self) -> list[str]:
+        """Its classes and clients, with their training samples, and what the reader noticed."""
+        counts = {"Classes": dict(zip(self.class_names, np.bincount(self.y_train), strict=True))}
+        if self.clients is not None:
+            names, owners = encode(self.clients)
+            counts["Clients"] = dict(zip(map(str, names), np.bincount(owners), strict=True))
+        counts["Read as missing"] = {
+            repr(mark): count for mark, count in self.missing.items() if mark
+        }
+        lines = [
+            f"{title}: {_listed([f'{name} ({count:,})' for name, count in own.items()])}"
+            for title, own in counts.items()
+            if own
+        ]
+        return lines + self.notes
 
     def __repr__(self) -> str:
-        if not isinstance(self.preparation, Table):
-            return self.summary
-        lines = (f"  {name}: {done}" for name, done in self.preparation.report().to_numpy())
-        return "\n".join([self.summary, *lines, *self.notes])
+        report = self.preparation.report().to_numpy() if isinstance(self.preparation, Table) else []
+        columns = [f"  {name}: {done}" for name, done in report]
+        return "\n".join([self.summary, *self._details(), *columns])
 
     def _repr_html_(self) -> str:
         report = [self.preparation.report()] if isinstance(self.preparation, Table) else []
-        return as_html(self.summary, *self.notes, *report, index=False)
+        return as_html(self.summary, *self._details(), *report, index=False)
+
+
+def _read(part: str, x: Any, schema: Schema) -> np.ndarray:
+    """A reader gives a table's values. A user gives its DataFrame."""
+    if isinstance(x, pd.DataFrame):
+        return schema.read_inputs(Sheet(f"x_{part}", x))
+    if not schema.with_role("label"):
+        raise InputError(f"x_train is a DataFrame, so x_{part} must be one too")
+    return x
+
+
+def _listed(names: list[str], most: int = 12) -> str:
+    others = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + others

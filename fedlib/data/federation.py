@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedlib import metrics
-from fedlib.data import sources
+from fedlib.data import holdout, sources
 from fedlib.data.dataset import Dataset
 from fedlib.data.labels import encode, positions_in, rows_of_each
 from fedlib.display import NamedTable, as_html
@@ -126,6 +126,11 @@ class Federation:
         """Each client's rows of the training set."""
         names, owners = self.assignment
         return [np.arange(len(owners))] if self.pooled else rows_of_each(owners, len(names))
+
+    def folds(self, count: int, seed: int = 0) -> np.ndarray:
+        """Each training sample's fold. A person's rows, and copies of a row, share one."""
+        data = self.dataset
+        return holdout.folds(data.y_train, self.assignment[1], data.together(), count, seed)
 
     @property
     def sizes(self) -> np.ndarray:

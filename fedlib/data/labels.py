@@ -88,14 +88,24 @@ def under_one_list(parts: Sequence[tuple[Any, Any]]) -> tuple[list[np.ndarray], 
     labels = [as_column("the labels", column) for column, _ in parts]
     lists = [None if names is None else list(map(as_name, names)) for _, names in parts]
     given = [names for names in lists if names is not None]
-    has_text = any(column.dtype.kind != "i" for column in labels)
-    if not given or all(names == given[0] for names in given) and not has_text:
-        return labels, given[0] if given else None
-    for index, (column, names) in enumerate(zip(labels, lists, strict=True)):
-        if column.dtype.kind == "i" and is_labelled(column).any():
-            if names is None or column.max() >= len(names):
-                raise InputError("the splits name their classes differently, and one has no names")
-            labels[index] = np.array([*names, UNLABELLED], str)[column]
+    if not given:
+        return labels, None
+    if given.count(given[0]) == len(given) and all(column.dtype.kind == "i" for column in labels):
+        return labels, given[0]
+    return _under_merged_list(list(map(_by_name, labels, lists)), given)
+
+
+def _by_name(labels: np.ndarray, names: list[str] | None) -> np.ndarray:
+    if labels.dtype.kind != "i" or not is_labelled(labels).any():
+        return labels
+    if names is None or labels.max() >= len(names):
+        raise InputError("the splits name their classes differently, and one has no names")
+    return np.array([*names, UNLABELLED], str)[labels]
+
+
+def _under_merged_list(
+    labels: list[np.ndarray], given: list[list[str]]
+) -> tuple[list[np.ndarray], list[str]]:
     merged = [name for names in given for name in names]
     merged += [str(name) for column in labels for name in np.unique(column[is_labelled(column)])]
     merged = list(dict.fromkeys(merged))

@@ -1,5 +1,6 @@
 """What the names of files, folders and columns say."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -7,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedlib.data.dataset import Dataset
 from fedlib.data.tables.cells import column_key
+from fedlib.data.tables.schema import Schema
 from fedlib.errors import InputError, check_choice
 from fedlib.specs import later
 
@@ -28,14 +29,17 @@ LABEL_NAMES = ("label", "fine_label", "labels", "target", "class")
 class Reading:
     """The options of `load` and `Subset` that say how files are read.
 
-    In a table, `ignore` names columns to leave out, and `categories` those whose numbers are codes.
+    In a table, `group_column` names people whose rows stay together, `ignore` columns to leave
+    out, and `categories` those whose numbers are codes. With a `schema`, nothing is inferred.
     `layout` is "classes" or "clients": what the outer folders are, where that could be either.
     """
 
     label_column: str | None = later(None)
     client_column: str | None = later(None)
+    group_column: str | None = later(None)
     ignore: Sequence[str] = later(())
     categories: Sequence[str] = later(())
+    schema: Schema | str | os.PathLike | None = later(None)
     layout: str | None = later(None)
 
     def __post_init__(self) -> None:
@@ -44,6 +48,30 @@ class Reading:
         for option in ("ignore", "categories"):
             names = getattr(self, option)
             object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
+        if self.schema is not None and not isinstance(self.schema, Schema):
+            object.__setattr__(self, "schema", Schema.load(self.schema))
+        if self.declared:
+            self._check_agrees_with(self.declared)
+
+    def _check_agrees_with(self, schema: Schema) -> None:
+        if not schema.with_role("label"):
+            raise InputError('the schema has no column with `role = "label"`')
+        said = {
+            "label_column": schema.with_role("label"),
+            "client_column": schema.with_role("client"),
+            "group_column": schema.with_role("group"),
+            "ignore": schema.with_role("ignored", "group"),
+            "categories": [column for column in schema.columns if column.kind == "category"],
+        }
+        for option, columns in said.items():
+            given = getattr(self, option) or ()
+            for name in [given] if isinstance(given, str) else given:
+                if column_key(name) not in {column_key(column.name) for column in columns}:
+                    raise InputError(f"{option} names {name!r}, but the schema differs; edit that")
+
+    @property
+    def declared(self) -> Schema | None:
+        return self.schema if isinstance(self.schema, Schema) else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -53,6 +81,8 @@ class Reading:
 
     @property
     def label_names(self) -> tuple[str, ...]:
+        if self.declared:
+            return (self.declared.with_role("label")[0].name,)
         return (self.label_column,) if self.label_column else LABEL_NAMES
 
 
@@ -151,24 +181,3 @@ def find_clients(source: object, present: Iterable[Any], reading: Reading, neede
     if reading.client_column is None:
         return find(source, present, CLIENT_NAMES)
     return find(source, present, [reading.client_column], "client_column" if needed else "")
-
-
-def assemble(
-    source: object, parts: dict[str, Any], class_names: Sequence[str] | None = None
-) -> Dataset:
-    """The data set of these splits, each (x, y, clients)."""
-    if "train" not in parts:
-        raise InputError(f"{source} has nothing to train on")
-    x, y, clients = parts["train"]
-    x_test, y_test, test_clients = parts.get("test", (None, None, None))
-    return Dataset(
-        x,
-        y,
-        x_test,
-        y_test,
-        class_names=class_names,
-        clients=clients,
-        test_clients=test_clients,
-        validation=parts.get("validation"),
-        copy=False,
-    )

@@ -125,13 +125,16 @@ Preparation = Numbers | Images | Table
 
 
 def to_json(preparation: Preparation) -> dict[str, Any]:
-    return {"kind": type(preparation).__name__, **vars(preparation)}
+    fields = preparation.to_dict() if isinstance(preparation, Table) else vars(preparation)
+    return {"kind": type(preparation).__name__, **fields}
 
 
 def from_json(stored: dict[str, Any]) -> Preparation:
-    kind: Any = {kind.__name__: kind for kind in (Numbers, Images, Table)}[stored["kind"]]
-    fields = {k: tuple(v) if k in ("shape", "read_at") else v for k, v in stored.items()}
-    return kind(**{name: value for name, value in fields.items() if name != "kind"})
+    if stored["kind"] == "Table":
+        return Table.from_dict(stored)
+    if stored["kind"] == "Images":
+        return Images(tuple(stored["shape"]), tuple(stored["read_at"]), stored["deep"])
+    return Numbers(tuple(stored["shape"]))
 
 
 def to_pixels(x: Tensor) -> Tensor:

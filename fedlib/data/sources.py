@@ -17,7 +17,6 @@ from fedlib.data.images import decoding
 from fedlib.data.names import Reading
 from fedlib.data.rows import as_dataset
 from fedlib.data.tables import reading as tables
-from fedlib.data.tables import sheets
 from fedlib.errors import InputError, check_choice, check_count
 from fedlib.store.files import data_folder
 from fedlib.store.identity import describe
@@ -85,26 +84,24 @@ def _load(subset: Subset, already: dict[Any, Dataset], test: Any = None) -> Data
     else:
         reading = Reading(**subset.options)
         image_size = None if is_built_in(data) else subset.image_size  # theirs is fixed
-        seed = subset.seed if is_seeded(data) else 0
         source = data if isinstance(data, str | os.PathLike) else id(data)
-        key = (source, reading, image_size, seed)
-        if key not in already:
-            already[key] = _read(data, test, reading, image_size, seed)
-            already[key].name = name_of(data)
-        whole = already[key]
+        for_any_seed = (source, reading, image_size)
+        for_this_seed = (*for_any_seed, subset.seed)
+        known = already.get(for_any_seed) or already.get(for_this_seed)
+        whole = known or _read(data, test, reading, image_size, subset.seed)
+        whole.name = name_of(data)
+        already[for_this_seed if is_seeded(data) or whole.held_out else for_any_seed] = whole
     return _take(whole, subset)
 
 
 def _read(data: Any, test: Any, reading: Reading, image_size: int | None, seed: int) -> Dataset:
     if isinstance(data, torch.utils.data.Dataset):
-        return as_dataset("the data", arrays.from_torch(data, test, image_size))
+        return as_dataset("the data", arrays.from_torch(data, test, image_size), seed)
     if isinstance(data, pd.DataFrame):
-        frames: dict[str, tuple] = {"the table": (sheets.tidy("the table", data), None, "")}
-        if test is not None:
-            frames["the test table"] = sheets.tidy("the test table", test), "test", ""
-        return tables.from_frames("the table", frames, reading)
+        return as_dataset("the table", tables.read(tables.open_frames(data, test), reading), seed)
     if not is_built_in(data):
-        return cache.read(_path_to(data), reading, image_size)
+        path = _path_to(data)
+        return as_dataset(path, cache.read(path, reading, image_size), seed)
     entry = BUILT_IN[data]
     if entry.part_of:
         return load(entry.part_of, classes=entry.classes, seed=seed, **reading.options)
@@ -189,7 +186,7 @@ def _take(whole: Dataset, subset: Subset) -> Dataset:
         raise InputError("image_size applies to images, not to tables or other numbers")
     part = _of_rows(whole, _draw_rows(whole, subset), str(subset))
     if subset.validation:
-        part = part.for_validation(part.clients)
+        part = part.for_validation(part.clients, 0 if is_built_in(subset) else subset.seed)
     if subset.image_size:
         size = (subset.image_size, subset.image_size)
         resized = {name: p._replace(x=decoding.resize(p.x, size)) for name, p in part.parts.items()}

@@ -1,7 +1,7 @@
 """A trained model, with all that it needs to answer on samples as users hold them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fedlib.data.images.folders import SUFFIXES as IMAGE_SUFFIXES
+from fedlib.data.labels import rows_of_each
 from fedlib.data.names import files_under
 from fedlib.data.preparation import Numbers, Preparation, to_pixels
-from fedlib.data.tables.cells import key_of
-from fedlib.data.tables.columns import Encoded, Table, find
+from fedlib.data.tables.cells import look_up
+from fedlib.data.tables.columns import Encoded, Table
 from fedlib.errors import InputError, check_choice
 
 
@@ -59,15 +60,24 @@ class Model(nn.Sequential):
         """The model of one client, by name."""
         if not self.personal:
             return self
-        names = {key_of(name): name for name in self.personal}
-        if str(client) not in self.personal and key_of(client) not in names:
-            check_choice("client", str(client), list(self.personal)[:50])
-        own = self.personal[str(client) if str(client) in self.personal else names[key_of(client)]]
-        model = copy.deepcopy(self, {id(self.personal): {}})
+        [name] = self._names_of([client])
+        return self._become(copy.deepcopy(self, {id(self.personal): {}}), name)
+
+    def _names_of(self, clients: Iterable[Any]) -> list[str]:
+        names = list(self.personal)
+        clients = list(clients)
+        positions = look_up(clients, names)
+        if -1 in positions:
+            check_choice("client", str(clients[positions.index(-1)]), names[:50])
+        return [names[position] for position in positions]
+
+    def _become(self, model: "Model", client: str) -> "Model":
+        """Give a copy of this model the client's own tensors."""
+        network = model[-1]
         tensors = dict(
-            [*model[-1].named_parameters(), *model[-1].named_buffers(remove_duplicate=False)]
+            [*network.named_parameters(), *network.named_buffers(remove_duplicate=False)]
         )
-        for name, value in own.items():
+        for name, value in self.personal[client].items():
             tensors[name].data.copy_(value.view(tensors[name].shape))
         return model
 
@@ -87,36 +97,34 @@ class Model(nn.Sequential):
                 raise InputError("columns are matched by name: give a DataFrame, dicts or a path")
             preparation = Numbers((len(preparation.inputs),))
         elif isinstance(preparation, Table):
-            x = preparation.rows(x)
-            column = find(x, preparation.client_column) if preparation.client_column else None
-            client = x[column] if client is None and column else client
+            x = preparation.sheet(x)
+            for column in preparation.schema.with_role("client"):
+                if client is None and column.name in x:
+                    client = x.column(column.name)
         samples = torch.tensor(np.ascontiguousarray(preparation(x)))
         if not len(samples):
             raise InputError("there are no samples to predict")
         if not self.personal or np.ndim(client) == 0:
             return (self if client is None else self.of(client))._probabilities(samples)
-        owners, found = (
-            np.array(list(map(key_of, client))),
-            np.empty((len(samples), len(self.class_names))),
-        )
-        if len(owners) != len(samples):
+        if len(client) != len(samples):
             raise InputError(
-                f"there are {len(samples):,} samples, but {len(owners):,} clients' names"
+                f"there are {len(samples):,} samples, but {len(client):,} clients' names"
             )
-        for owner in np.unique(owners):
-            found[owners == owner] = self.of(owner)._probabilities(samples[owners == owner])
+        owners, distinct = pd.factorize(np.asarray(client, object), use_na_sentinel=False)
+        names = self._names_of(distinct)
+        model = self.of(names[0])
+        found = np.empty((len(samples), len(self.class_names)))
+        for name, rows in zip(names, rows_of_each(owners, len(names)), strict=True):
+            found[rows] = self._become(model, name)._probabilities(samples[rows])
         return found
 
     def predictions(self, path: Path, client: Any = None) -> pd.DataFrame:
         """For a table or images: what names each sample, its class, and the probabilities."""
         if isinstance(self.preparation, Table):
-            samples: Any = self.preparation.rows(path)
-            names = [
-                find(samples, name)
-                for name in (*self.preparation.left_out, self.preparation.client_column)
-                if name
-            ]
-            table = samples[[name for name in names if name]].copy()
+            samples: Any = self.preparation.sheet(path)
+            schema = self.preparation.schema
+            naming = schema.with_role("group", "ignored") + schema.with_role("client")
+            table = samples.select([column.name for column in naming])
         elif path.suffix.lower() == ".npy":
             table = pd.DataFrame(index=range(len(samples := np.load(path))))
         else:

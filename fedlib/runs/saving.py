@@ -26,7 +26,7 @@ from fedlib.runs.model import Model
 from fedlib.runs.training import Run
 from fedlib.store.files import as_json, atomic_write, check_format
 
-FORMAT = 2
+FORMAT = 3
 STEPS = {"amplitude": SetAmplitude, "standardise": Standardise}
 FILES = ("run.json", "model.pt", "history.csv", "history.png", "clients.csv", "extras.pt")
 

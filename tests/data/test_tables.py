@@ -96,8 +96,11 @@ def test_a_file_for_each_client_in_its_own_dialect(tmp_path):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        (csv(ROWS.assign(age=["<18", *ROWS["age"][1:]])), "'age' holds numbers, but also '<18'"),
-        (csv(dosed(lambda v: f"{v:,.0f}")), "'dose': is the comma"),
+        (
+            csv(ROWS.assign(age=["<18", *ROWS["age"][1:]])),
+            "row 2, column 'age': '<18' is not a number",
+        ),
+        (csv(dosed(lambda v: f"{v:,.0f}")), "'dose'.* decimals or thousands"),
         (csv(ROWS.assign(admitted=["01/02/2024", "03/04/2024"] * 120)), "day or their month"),
         (csv(ROWS.assign(diagnosis=ROWS["dose"])), "too many for classes"),
         (csv(ROWS.assign(hospital=[None, *ROWS["hospital"][1:]])), "1 rows name no client"),
@@ -146,7 +149,7 @@ def test_one_patients_visits_stay_on_one_side():
 def test_a_table_beyond_the_limit_is_refused_unread(tmp_path, monkeypatch):
     (tmp_path / "rows.csv").write_text(csv())
     monkeypatch.setattr(sheets, "MOST_BYTES", 999)
-    monkeypatch.delattr(sheets, "_grids")
+    monkeypatch.delattr(sheets, "_read_text")
     with pytest.raises(fl.InputError, match="limit"):
         fl.load(tmp_path / "rows.csv", **ROLES)
 

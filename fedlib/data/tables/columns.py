@@ -1,87 +1,141 @@
-"""A table's preparation: what each column is, and how its cells become a model's inputs."""
+"""How a table's values become a model's inputs, found from summaries of each client's rows."""
 
+import functools
 import os
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedlib.data.labels import encode, rows_of_each
 from fedlib.data.tables import cells
-from fedlib.data.tables.cells import column_key, key_of
+from fedlib.data.tables.schema import FEWEST_ROWS, Column, Schema
+from fedlib.data.tables.sheets import Sheet, read_sheet
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 
-MOST_CATEGORIES = 100
-IDENTIFIER = (
-    r"(?i:^(|unnamed.*|index|row|no\.?|nr|#|mrn|[gu]uid|(.*[ _.-])?id|id[ _.-].*)$)|[a-z]I[dD]$"
-)
-IDENTIFIER += (
-    r"|(?i:^(patient|subject|record|case|sample|row|person|customer)[ _.-]?(id|no|nr|number)?$)"
-)
+Message = dict[str, np.ndarray]
+Ask = Callable[[Message], Iterable[Message]]  # puts a question to every client
+SIGN = np.uint64(1 << 63)
 
 
-def find(frame: pd.DataFrame, *names: str) -> Any:
-    """The first of these columns that the frame has, whatever its case and spacing."""
-    present = {column_key(name): name for name in frame.columns}
-    return next((present[key] for key in map(column_key, names) if key in present), None)
+class Summariser:
+    """A client's half. It holds training rows as `Schema.read_inputs` gives them, and counts."""
+
+    def __init__(self, schema: Schema, values: np.ndarray) -> None:
+        self.inputs = schema.inputs
+        self.values = values
+        numbers = np.ascontiguousarray(values.T[_is_numeric(self.inputs)])
+        self.present = ~np.isnan(numbers)
+        bits = numbers.view(np.uint64)
+        self.keys = np.where(bits >= SIGN, ~bits, bits | SIGN)  # integers in the numbers' order
+
+    def answer(self, question: Message) -> Message:
+        """To an empty question: the count of rows, each column's gaps and each category's rows."""
+        if question:
+            return {"counts": self._count_next_byte(question["prefixes"], int(question["known"]))}
+        counts = [
+            np.bincount(codes[codes >= 0].astype(int), minlength=len(column.categories) + 1)
+            for column, codes in zip(self.inputs, self.values.T, strict=True)
+            if column.kind == "category"
+        ]
+        return {
+            "rows": np.array(len(self.values)),
+            "gaps": np.isnan(self.values).sum(0),
+            "categories": np.concatenate([np.zeros(0, int), *counts]),
+        }
+
+    def _count_next_byte(self, prefixes: np.ndarray, known: int) -> np.ndarray:
+        """Of each column's numbers that begin with its two prefixes, which are `known` bytes."""
+        beginnings = self.keys >> np.uint64(56 - 8 * known)
+        counts = []
+        for prefix in np.asarray(prefixes, np.uint64):
+            chosen = self.present & (beginnings >> np.uint64(8) == prefix[:, None])
+            starts = np.repeat(256 * np.arange(len(prefix)), chosen.sum(1))
+            bins = starts + beginnings[chosen].astype(np.uint8)
+            counts.append(np.bincount(bins, minlength=256 * len(prefix)).reshape(-1, 256))
+        return np.stack(counts)
 
 
-def typed(
-    frame: pd.DataFrame, categories: Collection[str] = (), known: "Table | None" = None
-) -> pd.DataFrame:
-    """One file's columns as floats, dates or text. `attrs` says how the file spells them."""
-    mark = cells.decimal_mark(frame) or (known.decimal if known else None)
-    day_first, columns = known.day_first if known else None, {}
-    kinds = {column_key(c["name"]): c["kind"] for c in known.columns} if known else {}
-    kinds |= dict.fromkeys(map(column_key, categories), "category")
-    for name, column in frame.items():
-        kind = kinds.get(column_key(name))
-        if kind == "category" or isinstance(column.dtype, pd.CategoricalDtype) and not kind:
-            columns[name] = column.astype(object)
-        elif kind != "number" and (dates := cells.as_dates(column, day_first)):
-            columns[name], day_first = dates[0], day_first if dates[1] is None else dates[1]
-        elif not kind and is_named_as_an_id(name):
-            columns[name] = column.astype(object)  # a code is no quantity
-        else:
-            numbers = cells.as_numbers(column, mark, bool(kind))
-            columns[name] = column if numbers is None else numbers
-            if numbers is not None and np.isinf(numbers).any():
-                raise InputError(f"column {name!r} has an infinite value; correct or empty it")
-    result = pd.DataFrame(columns, frame.index)
-    result.attrs = {"decimal": mark, "day_first": day_first}
-    result.attrs["client_column"] = frame.attrs.get("client_column")
-    return result
+def _is_numeric(inputs: list[Column]) -> np.ndarray:
+    return np.array([column.kind != "category" for column in inputs], bool)
 
 
-def is_named_as_an_id(name: Any) -> bool:
-    return bool(re.search(IDENTIFIER, str(name)))
+def ask_each(schema: Schema, values: np.ndarray, owners: np.ndarray | None) -> Ask:
+    """Questions to clients whose rows are all at hand."""
+    names, positions = encode(np.zeros(len(values), int) if owners is None else owners)
+    clients = [Summariser(schema, values[rows]) for rows in rows_of_each(positions, len(names))]
+    return lambda question: (client.answer(question) for client in clients)
 
 
-def identifies_rows(column: pd.Series) -> bool:
-    distinct, present = column.nunique(), column.count()
-    if is_named_as_an_id(column.name):
-        return distinct > min(max(20, present / 50), present / 2)
-    if column.dtype.kind == "f":  # a running number
-        counted = distinct == present > 20 and column.max() - column.min() < 1.25 * present
-        return bool(counted and (column.dropna() % 1 == 0).all())
-    return column.dtype.kind != "M" and distinct > max(20, present / 2)
+def _total(answers: Iterable[Message]) -> Message:
+    return functools.reduce(lambda a, b: {key: np.add(a[key], b[key]) for key in a}, answers)
 
 
-def _numbers(column: pd.Series) -> np.ndarray:
-    if column.dtype.kind == "M":
-        column = (column - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
-    return column.to_numpy(float, na_value=np.nan)
+def _medians(ask: Ask, sizes: np.ndarray) -> np.ndarray:
+    """Exact. Each of eight rounds of counts finds one more byte of the two middle values."""
+    ranks = np.stack([(sizes - 1) // 2, sizes // 2])
+    prefixes = np.zeros(ranks.shape, np.uint64)
+    for known in range(8 if len(sizes) else 0):
+        answers = ask({"prefixes": prefixes, "known": np.array(known)})
+        counts = np.asarray(_total(answers)["counts"])
+        below = counts.cumsum(2) <= ranks[..., None]
+        ranks = ranks - (counts * below).sum(2)
+        prefixes = prefixes << np.uint64(8) | below.sum(2).astype(np.uint8)
+    middle = np.where(prefixes >= SIGN, prefixes ^ SIGN, ~prefixes).view(float)
+    return np.where(sizes > 0, middle.mean(0), 0)
 
 
-def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Each row's position among the distinct values, and their keys. Missing is the empty key."""
-    positions, distinct = pd.factorize(column)
-    keys = [key_of(value) for value in distinct.tolist()]
-    return positions, [*("" if key.casefold() in cells.MISSING else key for key in keys), ""]
+@dataclass(frozen=True)
+class Encoding:
+    """One column's inputs. A number has one, and a flag if it has gaps.
+
+    A category has one for gaps if it has any, one for each that is `kept`, and one for all that
+    are `pooled`. `gaps` and `pooled` count training rows.
+    """
+
+    gaps: int
+    fill: float | None = None
+    kept: tuple[str, ...] = ()
+    pooled: int = 0
+
+    def names(self, column: str) -> list[str]:
+        flag = [f"{column}: missing"] if self.gaps else []
+        if self.fill is not None:
+            return [column, *flag]
+        rare = [f"{column}: (rare)"] if self.pooled else []
+        return [*flag, *(f"{column}: {name}" for name in self.kept), *rare]
+
+    def write(self, column: Column, values: np.ndarray, x: np.ndarray) -> None:
+        gaps = np.isnan(values)
+        if self.fill is not None:
+            x[:, 0] = np.where(gaps, self.fill, values)
+            x[:, 1:] = gaps[:, None]
+            return
+        own = {name: place for place, name in enumerate(self.kept, 1 if self.gaps else 0)}
+        rare = x.shape[1] - 1 if self.pooled else -1
+        places = [
+            *(own.get(name, rare) for name in column.categories),
+            rare,
+            0 if self.gaps else -1,
+        ]
+        chosen = np.array(places)[np.where(gaps, -1, values).astype(int)]
+        x[chosen >= 0, chosen[chosen >= 0]] = 1
+
+    def describe(self, column: Column) -> str:
+        if self.fill is None:
+            shown = [*self.kept[:5], "…"] if len(self.kept) > 5 else self.kept
+            text = f"an input for each of {len(self.kept)} categories: {', '.join(shown)}"
+            text += f"; {self.pooled:,} rows of rare ones, pooled" if self.pooled else ""
+            return text + (f"; {self.gaps:,} missing, flagged" if self.gaps else "")
+        kinds = {"date": "a date, as days since 1970", "duration": "a duration, in days"}
+        text = kinds.get(column.kind, f"a number, in {column.unit}" if column.unit else "a number")
+        gaps = f"; {self.gaps:,} missing, flagged and set to {self.fill:g}"
+        return text + (gaps if self.gaps else "")
 
 
 class Encoded(np.ndarray):
@@ -90,108 +144,138 @@ class Encoded(np.ndarray):
 
 @dataclass(frozen=True)
 class Table:
-    """Plain data, fitted on training rows. Scaling follows in the model, as for any floats."""
+    """A schema, and an encoding for each of its inputs. Scaling follows in the model."""
 
-    columns: list[dict[str, Any]]
-    left_out: dict[str, str] = field(default_factory=dict)  # each with its reason
-    decimal: str | None = None
-    day_first: bool | None = None
-    client_column: str | None = None
+    schema: Schema
+    encodings: tuple[Encoding, ...]
     reordered: bool = False  # by name, so that the order of a file's columns decides nothing
 
     @classmethod
-    def fitted_to(cls, rows: pd.DataFrame, left_out: dict[str, str], **about: Any) -> "Table":
-        from sklearn.impute import SimpleImputer
-        from sklearn.preprocessing import OneHotEncoder
-
-        columns, left_out = [], dict(left_out)
-        for name in sorted(rows.columns, key=column_key) if about.get("reordered") else rows:
-            column = rows[name]
-            if column.isna().all():
-                left_out[str(name)] = "it is empty"
-            elif column.dtype.kind in "fM":
-                values = _numbers(column)[:, None]
-                fill = SimpleImputer(strategy="median").fit(values).statistics_.item()
-                kind, gaps = (
-                    "date" if column.dtype.kind == "M" else "number",
-                    np.isnan(values).sum(),
-                )
-                columns.append({"name": str(name), "kind": kind, "fill": fill, "gaps": int(gaps)})
-            else:
-                positions, keys = _keys(column)
-                distinct, codes = np.unique(keys, return_inverse=True)
-                encoder = OneHotEncoder(max_categories=MOST_CATEGORIES + 1)
-                encoder.fit(codes[positions, None])
-                rare = encoder.infrequent_categories_[0]
-                kept = distinct[np.setdiff1d(encoder.categories_[0], [] if rare is None else rare)]
-                columns.append({"name": str(name), "kind": "category", "values": kept.tolist()})
-        if not columns:
+    def merged(cls, schema: Schema, ask: Ask) -> "Table":
+        """The server's half. It sees only sums of the clients' counts."""
+        inputs = schema.inputs
+        total = _total(ask({}))
+        sizes = total["rows"] - np.asarray(total["gaps"], int)
+        if not sizes.any():
             raise InputError("the table has no column to learn from")
-        return cls(columns, left_out, **about)
+        medians = iter(_medians(ask, sizes[_is_numeric(inputs)]).tolist())
+        counts = iter(total["categories"])
+        encodings = []
+        for column, size in zip(inputs, sizes.tolist(), strict=True):
+            gaps = int(total["rows"]) - size
+            if column.kind == "category":
+                own = {name: next(counts) for name in column.categories}
+                kept = tuple(name for name in own if own[name] >= FEWEST_ROWS)
+                pooled = next(counts) + sum(n for n in own.values() if n < FEWEST_ROWS)
+                encodings.append(Encoding(gaps, kept=kept, pooled=int(pooled)))
+            else:
+                encodings.append(Encoding(gaps, fill=next(medians)))
+        return cls(schema, tuple(encodings), reordered=inputs != schema.with_role("input"))
+
+    def _columns(self) -> Iterable[tuple[Column, Encoding, slice]]:
+        """Each input column, its encoding, and where its inputs lie."""
+        start = 0
+        for column, encoding in zip(self.schema.inputs, self.encodings, strict=True):
+            end = start + len(encoding.names(column.name))
+            yield column, encoding, slice(start, end)
+            start = end
 
     @property
     def inputs(self) -> list[str]:
-        names = []
-        for column in self.columns:
-            name = column["name"]
-            if column["kind"] == "category":
-                names += [f"{name}: {value or 'missing'}" for value in column["values"]]
-            else:
-                names += [name, f"{name}: missing"] if column["gaps"] else [name]
-        return names
+        return [name for column, own, _ in self._columns() for name in own.names(column.name)]
 
-    def encode(self, rows: pd.DataFrame) -> np.ndarray:
-        shape, start = (len(rows), len(self.inputs)), 0
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        shape = (len(values), len(self.inputs))
         check_memory("encoding the table", 12.0 * shape[0] * shape[1], "use fewer rows or columns")
         x = np.zeros(shape, np.float32, order="F")
-        for column in self.columns:
-            given = rows[find(rows, column["name"])]
-            if column["kind"] == "category":
-                positions, keys = _keys(given)
-                places = pd.Index(column["values"]).get_indexer(keys)[positions]
-                x[places >= 0, start + places[places >= 0]] = 1  # a stranger is none of them
-                start += len(column["values"])
-            else:
-                values = _numbers(given)
-                x[:, start] = np.where(np.isnan(values), column["fill"], values)
-                if column["gaps"]:
-                    x[:, start + 1] = np.isnan(values)
-                start += 2 if column["gaps"] else 1
+        for own, (column, encoding, places) in zip(values.T, self._columns(), strict=True):
+            encoding.write(column, own, x[:, places])
         return np.ascontiguousarray(x)
 
-    def rows(self, given: Any) -> pd.DataFrame:
-        """A path, a DataFrame, or one or more dicts, as a frame that has every column."""
-        from fedlib.data.tables.sheets import read_sheet, tidy
+    def refilled(self, x: np.ndarray, rows: np.ndarray) -> tuple["Table", np.ndarray]:
+        """With the medians of these rows of the encoded `x`, and `x` filled with them.
 
-        names = [column["name"] for column in self.columns]
+        The inputs stay the same, so that a model built for this table fits the result.
+        """
+        x = np.array(x)
+        encodings = []
+        for _, encoding, places in self._columns():
+            if encoding.fill is not None and encoding.gaps:
+                numbers, gaps = x[:, places.start], x[:, places.start + 1] == 1
+                known = numbers[rows & ~gaps]
+                fill = float(np.median(known)) if len(known) else 0.0
+                numbers[gaps] = fill
+                encoding = replace(encoding, fill=fill)
+            encodings.append(encoding)
+        return replace(self, encodings=tuple(encodings)), x
+
+    def sheet(self, given: Any) -> Sheet:
+        """From a path, a DataFrame, or one or more dicts."""
+        if isinstance(given, Sheet):
+            return given
         if isinstance(given, str | os.PathLike):
-            frame = read_sheet(Path(given), names)
-        else:
-            one = isinstance(given, pd.Series) or (
-                isinstance(given, dict) and not any(map(np.ndim, given.values()))
-            )
-            frame = tidy("the rows", pd.DataFrame([given] if one else given))
-        if absent := [name for name in names if find(frame, name) is None]:
-            raise InputError(f"the rows lack the column {', '.join(map(repr, absent))}")
-        return frame
+            return read_sheet(Path(given), [column.name for column in self.schema.columns])
+        is_row = isinstance(given, dict) and not any(map(np.ndim, given.values()))
+        rows = [given] if is_row or isinstance(given, pd.Series) else given
+        return Sheet("the table", pd.DataFrame(rows))
 
     def __call__(self, given: Any) -> np.ndarray:
-        frame = self.rows(given)
-        wanted: Sequence[str] = [find(frame, column["name"]) for column in self.columns]
-        return self.encode(typed(frame[wanted], known=self))
+        sheet = self.sheet(given)
+        values = self.schema.read_inputs(sheet)
+        for own, (column, encoding, _) in zip(values.T, self._columns(), strict=True):
+            strangers = own == len(column.categories)
+            if column.kind == "category" and not encoding.pooled and strangers.any():
+                problem = "is a category that training never saw, and sets no input"
+                told = sheet.misfit(column.name, int(strangers.argmax()), problem)
+                warnings.warn(str(told), stacklevel=2)
+        return self.encode(values)
 
     def report(self) -> pd.DataFrame:
         """What was done to each column."""
-        done = {}
-        for column in self.columns:
-            if column["kind"] == "category":
-                values = [value or "missing" for value in column["values"]]
-                text = f"an input for each of {len(values)} categories: {', '.join(values[:5])}"
-                text += ", …" * (len(values) > 5)
-            else:
-                text = "a number" if column["kind"] == "number" else "a date, as days since 1970"
-                if column["gaps"]:
-                    text += f"; {column['gaps']:,} missing, flagged and set to {column['fill']:g}"
-            done[column["name"]] = text
-        done |= {name: f"left out: {reason}" for name, reason in self.left_out.items()}
+        done = {column.name: own.describe(column) for column, own, _ in self._columns()}
+        for column in self.schema.with_role("group"):
+            done[column.name] = "left out: it is an id, and rows that share one stay together"
+        for column in self.schema.with_role("ignored"):
+            done[column.name] = f"left out: {column.note or 'the schema says so'}"
         return pd.DataFrame({"column": list(done), "treatment": list(done.values())})
+
+    def to_dict(self) -> dict[str, Any]:
+        encodings = [vars(encoding) for encoding in self.encodings]
+        return vars(self) | {"schema": self.schema.to_dict(), "encodings": encodings}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Table":
+        if "schema" not in stored:
+            return _from_format_2(stored)
+        encodings = (Encoding(**e | {"kept": tuple(e["kept"])}) for e in stored["encodings"])
+        return cls(Schema.from_dict(stored["schema"]), tuple(encodings), stored["reordered"])
+
+
+def _from_format_2(stored: dict[str, Any]) -> Table:
+    """Those runs stored no units, and of a date's format only whether its day came first."""
+    days = [mark.join(["1", "2", year]) for mark in "/.-" for year in ("03", "2003")]
+    days += ["1 Feb 03", "1-Feb-03", "1 Feb 2003", "1-Feb-2003", "Feb 1 2003", "Feb 1, 2003"]
+    clocks = ("", " 4:05", " 4:05:06", " 4:05:06.7", " 4:05 PM", " 4:05:06 PM")
+    examples = ["Feb 2003", *(day + clock for day in days for clock in clocks)]
+    unused = {True: ("%y", "%m"), False: ("%y", "%d/", "%d.", "%d-%m"), None: ("%y",)}
+    formats = [form for example in examples for form in cells.date_formats(example)]
+    formats = [form for form in formats if not form.startswith(unused[stored["day_first"]])]
+    said: dict[str, dict[str, Any]] = {
+        "number": {"unit": cells.ANY_UNIT},
+        "date": {"formats": formats, "last_year": 2068},
+    }
+    columns, encodings = [], []
+    for old in stored["columns"]:
+        if old["kind"] == "category":
+            kept = tuple(filter(None, old["values"]))
+            columns.append(Column(old["name"], kind="category", categories=kept))
+            encodings.append(Encoding(old["values"].count(""), kept=kept))
+        else:
+            columns.append(Column(old["name"], kind=old["kind"], **said[old["kind"]]))
+            encodings.append(Encoding(old["gaps"], old["fill"]))
+    client = stored["client_column"]
+    left_out = {name: why for name, why in stored["left_out"].items() if name != client}
+    columns += [Column(name, "ignored", note=why) for name, why in left_out.items()]
+    columns += [Column(client, "client")] if client else []
+    schema = Schema(tuple(columns), decimal=stored["decimal"] or "")
+    return Table(schema, tuple(encodings), stored["reordered"])

@@ -1,18 +1,24 @@
-"""One table from one file: CSV in any dialect, Excel or Parquet."""
+"""One table from one source: CSV in any dialect, Excel, Parquet or a DataFrame."""
 
+import contextlib
+import csv
+import itertools
 import re
 import tempfile
-from collections import Counter
-from collections.abc import Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedlib.data.tables.cells import column_key
+from fedlib.data.tables.cells import column_key, tidy_name
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 
@@ -20,6 +26,67 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", *WORKBOOKS)
 MOST_BYTES = 2 * 2**30
 TITLE_ROWS = 30
+
+
+class Misfit(InputError):
+    """A table does not fit its schema. `column` may be shared; the message may quote a cell."""
+
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
+
+
+class Sheet:
+    """A table's cells, whose columns are found by name, whatever their case and spacing.
+
+    The frame's index is what errors call its rows: a file's own numbers, or a DataFrame's index.
+    """
+
+    def __init__(self, source: object, frame: pd.DataFrame) -> None:
+        self.source = source
+        self.frame = frame
+        self.names: list[str] = []
+        self._columns: dict[str, list[pd.Series]] = defaultdict(list)
+        for name, column in frame.items():
+            if tidy_name(name) or column.notna().any():  # not an empty column beside the table
+                self.names.append(tidy_name(name) or "unnamed")
+                self._columns[column_key(self.names[-1])].append(column)
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in self._columns
+
+    def column(self, name: str) -> pd.Series:
+        columns = self._columns.get(column_key(name), [])
+        if not columns:
+            raise Misfit(f"{self.source}: the rows lack the column {name!r}", name)
+        if len(columns) > 1:
+            problem = f"has {len(columns)} columns called {column_key(name)!r}"
+            raise Misfit(f"{self.source} {problem}; rename one, or name them in `ignore`", name)
+        return columns[0]
+
+    def cells(self, name: str) -> pa.Array:
+        column = self.column(name)
+        if column.dtype == object:
+            column = column.infer_objects()
+        if column.dtype.kind == "f":
+            return pa.array(column.to_numpy(float, na_value=np.nan), from_pandas=True)
+        if column.dtype.kind in "iu":
+            return pa.chunked_array(pa.array(column)).combine_chunks()
+        text = pa.chunked_array(pa.array(column.astype("string[pyarrow]"))).combine_chunks()
+        return pc.utf8_trim_whitespace(text.cast(pa.large_string()))
+
+    def select(self, names: Sequence[str]) -> pd.DataFrame:
+        """Those of these columns that it has, as they were written."""
+        found = {name: self._columns[column_key(name)][0] for name in names if name in self}
+        columns = {name: column.to_numpy() for name, column in found.items()}
+        return pd.DataFrame(columns, range(len(self.frame)))
+
+    def take(self, kept: np.ndarray) -> "Sheet":
+        return self if kept.all() else Sheet(self.source, self.frame[kept])
+
+    def misfit(self, name: str, position: int, problem: str) -> Misfit:
+        place = f"{self.source}, row {self.frame.index[position]}, column {name!r}"
+        return Misfit(f"{place}: {str(self.column(name).iloc[position])[:80]!r} {problem}", name)
 
 
 def check_size(source: Path, files: Sequence[Path]) -> None:
@@ -30,6 +97,164 @@ def check_size(source: Path, files: Sequence[Path]) -> None:
             f"{source} holds {size / 2**30:.1f} GiB, and the limit for tables is 2 GiB"
         )
     check_memory(f"reading {source}", 6 * size, "use fewer rows or columns")
+
+
+def read_sheet(file: Path, expected: Sequence[str]) -> Sheet:
+    """The table under the header, which is found by the `expected` names."""
+    check_size(file, [file])
+    keys = set(map(column_key, expected))
+    if file.suffix.lower() == ".parquet":
+        frame = read_parquet(file).to_pandas()
+        return Sheet(file, frame.set_axis(range(1, len(frame) + 1)))
+    read = _read_workbook if file.suffix.lower() in WORKBOOKS else _read_text
+    names, body = read(file, keys)
+    if body.empty:
+        raise InputError(f"{file} has a header, and no rows under it")
+    for name, (_, column) in zip(names, body.items(), strict=True):
+        if not name.strip() and 0 < column.count() < len(body) / 2:
+            row = column.first_valid_index()
+            raise InputError(f"row {row} of {file} has a cell that is under no column's name")
+    return Sheet(file, _without_repeated_headers(file, names, body).set_axis(names, axis=1))
+
+
+def _without_repeated_headers(file: Path, names: list[str], body: pd.DataFrame) -> pd.DataFrame:
+    """As files that were joined have. Only a column of numbers shows that they are no samples."""
+    if not any(re.match(r"-?\d", str(cell)) for cell in body.iloc[0]):
+        return body
+    repeats = body
+    for place, name in enumerate(names):
+        if name and len(repeats):
+            repeats = repeats[repeats.iloc[:, place].isin([name])]
+    if len(repeats):
+        warnings.warn(f"{len(repeats)} rows of {file} repeat its header: left out", stacklevel=2)
+    return body.drop(repeats.index) if len(repeats) else body
+
+
+def _find_header(rows: Iterable[Sequence[Any]], keys: set[str]) -> tuple[tuple[int, int], int]:
+    """How like a header the likest row is, and its position.
+
+    It is the first with the most of the expected names, of those that are not mostly empty.
+    """
+    filled = [[cell for cell in row if pd.notna(cell) and str(cell).strip()] for row in rows]
+    widest = max(map(len, filled), default=0)
+    candidates = [place for place, row in enumerate(filled) if 2 * len(row) >= widest > 0]
+    found = {place: len(keys & set(map(column_key, filled[place]))) for place in candidates}
+    if not found:
+        return (0, 0), 0
+    best = max(found, key=found.__getitem__)
+    return (found[best], len(filled[best])), best
+
+
+def _read_text(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]:
+    from bs4.dammit import UnicodeDammit
+
+    text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    lines = (text or "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    numbers = np.array([number for number, line in enumerate(lines, 1) if line.strip(" \x1a")])
+    lines = [line for line in lines if line.strip(" \x1a")]
+    if not lines:
+        raise InputError(f"{file} is empty")
+    try:
+        separator, start, names = _find_dialect(lines, keys)
+    except csv.Error as error:
+        raise InputError(f"{file} is not a readable table: {error}") from error
+    lines, numbers = lines[start:], numbers[start:]
+    body = _parse(file, lines, numbers, separator, len(names))
+    breaks = np.zeros(len(body), int)
+    if len(body) < len(lines):  # some cells hold line breaks
+        for _, column in body.items():
+            own = column.str.count("\n").to_numpy(int, na_value=0)
+            separators = column.str.count(re.escape(separator)).to_numpy(int, na_value=0)
+            swallowed = (own > 0) & (separators >= own * max(1, len(names) - 1))
+            if swallowed.any():
+                row = numbers[swallowed.argmax() + own[: swallowed.argmax()].sum()]
+                raise InputError(f"a quote in row {row} of {file} swallows the rows after it")
+            breaks += own
+    return names, body.set_axis(numbers[np.arange(len(body)) + breaks.cumsum() - breaks])
+
+
+def _find_dialect(lines: list[str], keys: set[str]) -> tuple[str, int, list[str]]:
+    """The separator that gives the likest header, the lines up to its end, and its names."""
+    dialects = []
+    for separator in ",;\t|":
+        reader = csv.reader(map("{}\n".format, lines), delimiter=separator, skipinitialspace=True)
+        rows = [(row, reader.line_num) for row in itertools.islice(reader, TITLE_ROWS)]
+        likeness, place = _find_header([row for row, _ in rows], keys)
+        names, end = rows[place]
+        dialects.append((likeness, (separator, end, names)))
+    return max(dialects, key=lambda dialect: dialect[0])[1]
+
+
+def _parse(
+    file: Path, lines: list[str], numbers: np.ndarray, separator: str, width: int
+) -> pd.DataFrame:
+    import duckdb
+
+    columns = {str(place): "VARCHAR" for place in range(width)}
+    dialect: dict[str, Any] = {"sep": separator, "quotechar": '"', "escapechar": '"'}
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+        plain = Path(folder, "table.csv")
+        plain.write_bytes("\n".join([*lines, ""]).encode())
+        try:
+            rows = database.read_csv(
+                str(plain), header=False, auto_detect=False, columns=columns, **dialect
+            )
+            table = pa.table(rows.arrow())
+        except (duckdb.Error, OSError, pa.ArrowException) as error:
+            line = re.search(r"on Line: (\d+)", str(error))
+            place = f"row {numbers[int(line[1]) - 1]} of {file}" if line else file
+            if "Expected Number of Columns" in str(error):
+                raise InputError(
+                    f"{place} does not have the header's {width} cells, so some are under no "
+                    "column's name or the wrong one; correct or remove it, and name any row names"
+                ) from error
+            raise InputError(f"{place} has a stray quote, or is not a table's text") from error
+    return table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
+
+
+def _read_workbook(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]:
+    from python_calamine import CalamineError, SheetVisibleEnum
+
+    try:
+        with pd.ExcelFile(file, engine="calamine") as book:
+            sheets = book.book.sheets_metadata
+            shown = {sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible}
+            titles = [title for title in book.sheet_names if title in shown]
+            options = {"keep_default_na": False, "na_values": [""], "dtype": object}
+            grids = book.parse(titles, header=None, **options)
+    except CalamineError as error:
+        raise InputError(f"{file} is not a readable table: {error}") from error
+    headers = {t: _find_header(g.head(TITLE_ROWS).to_numpy(), keys) for t, g in grids.items()}
+    title = max(headers, key=lambda title: headers[title][0])
+    (found, width), row = headers[title]
+    if not width:
+        raise InputError(f"{file} is empty")
+    if len(fitting := [t for t in headers if headers[t][0][0] == found > 0]) > 1:
+        raise InputError(f"{file} has tables on the sheets {fitting}; save each as its own file")
+    grid = grids[title]
+    if file.suffix.lower() in (".xlsx", ".xlsm") and grid.iloc[row:].isna().any(axis=None):
+        _mark_errors(file, title, grid)
+    body = grid.set_axis(grid.index + 1).iloc[row + 1 :]
+    return ["" if pd.isna(name) else str(name) for name in grid.iloc[row]], body
+
+
+def _mark_errors(file: Path, title: str, grid: pd.DataFrame) -> None:
+    """Calamine reads an error, and a formula that was never calculated, as an empty cell."""
+    import openpyxl
+
+    empty = set(map(tuple, np.argwhere(grid.isna().to_numpy()) + 1))
+
+    def gaps_of_type(types: Sequence[str], **options: bool) -> set[tuple[int, int]]:
+        with contextlib.closing(openpyxl.load_workbook(file, read_only=True, **options)) as book:
+            book[title].reset_dimensions()
+            cells = itertools.chain.from_iterable(book[title].iter_rows())
+            return {(cell.row, cell.column) for cell in cells if cell.data_type in types} & empty
+
+    errors = gaps_of_type(["e", "f"])
+    if errors:
+        errors -= gaps_of_type(["str", "s"], data_only=True)  # formulas whose value is ""
+    for row, column in errors:
+        grid.iloc[row - 1, column - 1] = "#ERROR!"
 
 
 def read_parquet(file: Path, but: str | None = None) -> pa.Table:
@@ -46,80 +271,3 @@ def read_parquet(file: Path, but: str | None = None) -> pa.Table:
         if name not in table.column_names:
             table = table.append_column(name, pa.repeat(value, len(table)))
     return table
-
-
-def read_sheet(file: Path, expected: Sequence[str]) -> pd.DataFrame:
-    """The table under the header, which is the row with the most of the `expected` names."""
-    check_size(file, [file])
-    if file.suffix.lower() == ".parquet":
-        return tidy(file, read_parquet(file).to_pandas())
-    keys = set(map(column_key, expected))
-
-    def likeness(row: Any) -> tuple[bool, int]:
-        present = [column_key(cell) for cell in row if pd.notna(cell) and str(cell).strip()]
-        return not keys.isdisjoint(present), len(present)
-
-    def header(grid: pd.DataFrame) -> tuple[tuple[bool, int], int]:
-        rows = [likeness(row) for row in grid.head(TITLE_ROWS).to_numpy()] or [(False, 0)]
-        return max(rows), rows.index(max(rows))
-
-    grids = {name: grid for name, grid in _grids(file).items() if len(grid)}
-    if not grids:
-        raise InputError(f"{file} is empty")
-    if len(fitting := [name for name, grid in grids.items() if header(grid)[0][0]]) > 1:
-        raise InputError(f"{file} has tables on the sheets {fitting}; save each as its own file")
-    grid = grids[fitting[0]] if fitting else next(iter(grids.values()))
-    row = header(grid)[1]
-    names, body = grid.iloc[row], grid.iloc[row + 1 :].dropna(how="all")
-    if body.empty:
-        raise InputError(f"{file} has a header, and no rows under it")
-    for place in names.index[names.isna()]:
-        if 0 < body[place].count() < len(body) / 2:
-            line = body[place].first_valid_index() + 1
-            raise InputError(f"row {line} of {file} has a cell that is under no column's name")
-    first = body.iloc[:, names.notna().argmax()]
-    body = body[~first.eq(names.dropna().iloc[0]).fillna(False).to_numpy(bool)]  # a repeated header
-    return tidy(file, body.set_axis(names.fillna("").tolist(), axis=1).infer_objects())
-
-
-def tidy(source: Any, frame: pd.DataFrame) -> pd.DataFrame:
-    """With plain, distinct names, and without the empty columns beside a table."""
-    names = [" ".join(str(name).lstrip("\ufeff").split()) for name in frame.columns]
-    kept = [bool(name) or frame.iloc[:, i].notna().any() for i, name in enumerate(names)]
-    frame = frame.set_axis([name or "unnamed" for name in names], axis=1).loc[:, kept]
-    for key, count in Counter(map(column_key, frame.columns)).items():
-        if count > 1:
-            raise InputError(f"{source} has {count} columns called {key!r}; rename one")
-    return frame.reset_index(drop=True)
-
-
-def _grids(file: Path) -> dict[Any, pd.DataFrame]:
-    import charset_normalizer
-    import duckdb
-    from python_calamine import CalamineError
-
-    try:
-        if file.suffix.lower() in WORKBOOKS:
-            options: Any = {"header": None, "keep_default_na": False, "na_values": [""]}
-            return pd.read_excel(file, sheet_name=None, engine="calamine", **options)
-        usual = ["utf_8", "utf_16", "cp1252"]
-        text = charset_normalizer.from_path(file, cp_isolation=usual, threshold=1).best()
-        if text is None:
-            raise InputError(f"{file} is not text; save it as UTF-8")
-        with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
-            plain = Path(folder, "table.csv")
-            plain.write_bytes(re.sub(rb"\r\n?", b"\n", str(text).encode()))
-            options = {
-                "header": False,
-                "all_varchar": True,
-                "null_padding": True,
-                "parallel": False,
-            }
-            rows = database.read_csv(str(plain), quotechar='"', comment="", **options)
-            return {
-                "": pa.table(rows.arrow()).to_pandas(
-                    types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get
-                )
-            }
-    except (duckdb.Error, CalamineError) as error:
-        raise InputError(f"{file} is not a readable table: {str(error).splitlines()[0]}") from error
