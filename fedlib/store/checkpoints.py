@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlib.store.files import atomic_write, check_format
+from fedlib.store.files import atomic_write, check_format, clear_drafts
 
 FORMAT = 2  # format 1 held a convolution's weights as they lay in memory
 
@@ -23,15 +23,13 @@ class Checkpoint(NamedTuple):
 
 def save(path: Path, checkpoint: Checkpoint) -> None:
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(
-            "header.json", json.dumps({"format": FORMAT, "history": checkpoint.history})
-        )
+        header = {"format": FORMAT, "history": checkpoint.history}
+        archive.writestr("header.json", json.dumps(header))
         # One at a time: a GPU's state may not fit the host.
         for name, tensor in checkpoint.tensors.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, tensor.numpy(force=True), allow_pickle=False)
-    for draft in path.parent.glob(f".{path.name}.*.tmp"):  # left by a writer that was killed
-        draft.unlink(missing_ok=True)
+    clear_drafts(path)
 
 
 def load(path: Path, device: torch.device) -> Checkpoint | None:

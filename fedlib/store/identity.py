@@ -29,6 +29,7 @@ KNOWN_BY_NAME = {"fedlib", "torch", "torchvision", "numpy", "scipy", "sklearn", 
 GENERATED = {"__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "_abc_impl"}
 HEAP_TYPE = 1 << 9  # set on every class that Python code has made
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
+Describer = Callable[[Any], Any]
 
 
 def digest(description: Any) -> str:
@@ -66,38 +67,52 @@ def state_of(value: Any) -> object:
         return object()
 
 
-def _describe(value: Any, part: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list | tuple | dict | set) and not _is_library(type(value)):
-        plain = next(kind for kind in (list, tuple, dict, set) if isinstance(value, kind))
-        return [part(type(value)), part(plain(value)), part(getattr(value, "__dict__", None))]
-    if isinstance(value, list | tuple):
-        items = [part(item) for item in value]
-        return items if len(items) <= 32 else digest(items)
-    if isinstance(value, set | frozenset):
-        return sorted(digest(part(item)) for item in value)
-    if isinstance(value, dict):
-        return [[part(key), part(item)] for key, item in value.items()]
+def _describe(value: Any, part: Describer) -> Any:
+    if isinstance(value, list | tuple | dict | set | frozenset):
+        return _describe_collection(value, part)
     if isinstance(value, torch.Tensor):
         raw = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
         return [str(value.dtype), list(value.shape), value.requires_grad, array_digest(raw)]
     if isinstance(value, np.ndarray):
         return part(value.tolist()) if value.dtype == object else array_digest(value)
-    if isinstance(value, types.ModuleType) and _known(value.__name__):
-        return value.__name__
-    if isinstance(value, types.ModuleType) and (sources := _installed(value.__name__)):
-        return [value.__name__, sources]
-    if isinstance(value, type | types.FunctionType):
-        if _is_library(value):
-            return [value.__module__, value.__qualname__]
-        if sources := _installed(str(value.__module__)):
-            return [value.__module__, value.__qualname__, sources, part(_own_closure(value))]
-    elif dataclasses.is_dataclass(value) and _is_library(type(value)):
+    if isinstance(value, types.ModuleType | type | types.FunctionType):
+        return _name_of_library_code(value, part) or _by_ingredients(value, part)
+    if dataclasses.is_dataclass(value) and _is_library(type(value)):
         fields = {
             f.name: part(getattr(value, f.name))
             for f in dataclasses.fields(value)
             if not (f.metadata.get("later") and getattr(value, f.name) == f.default)
         }
         return {"type": type(value).__name__, **fields}
+    return _by_ingredients(value, part)
+
+
+def _describe_collection(value: list | tuple | dict | set | frozenset, part: Describer) -> Any:
+    for plain in (list, tuple, dict, set):
+        if isinstance(value, plain) and not _is_library(type(value)):  # a user's subclass
+            return [part(type(value)), part(plain(value)), part(getattr(value, "__dict__", None))]
+    if isinstance(value, dict):
+        return [[part(key), part(item)] for key, item in value.items()]
+    if isinstance(value, set | frozenset):
+        return sorted(digest(part(item)) for item in value)
+    items = [part(item) for item in value]
+    return items if len(items) <= 32 else digest(items)
+
+
+def _name_of_library_code(code: Any, part: Describer) -> str | list | None:
+    """For a module, class or function. None if it is the user's own."""
+    if isinstance(code, types.ModuleType):
+        if _known(code.__name__):
+            return code.__name__
+        sources = _installed(code.__name__)
+        return sources and [code.__name__, sources]
+    if _is_library(code):
+        return [code.__module__, code.__qualname__]
+    sources = _installed(str(code.__module__))
+    return sources and [code.__module__, code.__qualname__, sources, part(_own_closure(code))]
+
+
+def _by_ingredients(value: Any, part: Describer) -> dict[str, str]:
     name = getattr(value, "__name__", type(value).__name__)
     return {"type": name, "digest": digest(part(_ingredients(value)))}
 
@@ -123,14 +138,17 @@ def _sources(file: Path) -> str:
     return array_digest(*(np.frombuffer(path.read_bytes(), np.uint8) for path in files))
 
 
+def _closure(code: Any) -> list[Any]:
+    held = []
+    for cell in getattr(code, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            held.append(cell.cell_contents)
+    return held
+
+
 def _own_closure(code: Any) -> list[Any]:
     """The user's functions and the numbers that an installed package's function was made from."""
-    held = [
-        cell.cell_contents
-        for cell in getattr(code, "__closure__", None) or ()
-        if "empty" not in repr(cell)
-    ]
-    return [value for value in held if isinstance(value, types.FunctionType | int | float | str)]
+    return [v for v in _closure(code) if isinstance(v, types.FunctionType | int | float | str)]
 
 
 def _is_library(code: Any) -> bool:
@@ -143,38 +161,43 @@ def _is_library(code: Any) -> bool:
 
 
 def _ingredients(value: Any) -> Any:
-    if isinstance(value, type):
-        members = {
-            name: member
-            for name, member in sorted(vars(value).items())
-            if name not in GENERATED
-            and (not name.startswith("__") or isinstance(member, types.FunctionType))
-        }
-        return value.__bases__, members
-    if isinstance(value, types.ModuleType):  # held as a value, so any of it may be used
-        return {name: member for name, member in sorted(vars(value).items()) if name[:2] != "__"}
-    if isinstance(value, types.FunctionType):
-        closure = []
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not assigned yet
-                closure.append(cell.cell_contents)
-        return value.__code__, value.__defaults__, value.__kwdefaults__, closure, _reached(value)
-    if isinstance(value, types.CodeType):
-        return value.co_code.hex(), value.co_consts, value.co_names
-    if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, property):
-        return value.fget
-    if isinstance(value, weakref.ref):
-        return value()
-    if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule):
-        return str(value.inlined_graph), getattr(value, "state_dict", dict)()
+    """What a value is made of, to be described in its place."""
+    match value:
+        case type():
+            return value.__bases__, _members(value)
+        case types.ModuleType():  # held as a value, so any of it may be used
+            return {name: item for name, item in sorted(vars(value).items()) if name[:2] != "__"}
+        case types.FunctionType():
+            defaults = value.__defaults__, value.__kwdefaults__
+            return value.__code__, *defaults, _closure(value), _reached(value)
+        case types.CodeType():
+            return value.co_code.hex(), value.co_consts, value.co_names
+        case types.MethodType():
+            return value.__func__, value.__self__
+        case functools.partial():
+            return value.func, value.args, value.keywords
+        case property():
+            return value.fget
+        case weakref.ref():
+            return value()
+        case torch.jit.ScriptFunction() | torch.jit.ScriptModule():
+            return str(value.inlined_graph), getattr(value, "state_dict", dict)()
+    return _object_state(value)
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """Without those that Python adds to a class."""
+    return {
+        name: member
+        for name, member in sorted(vars(kind).items())
+        if name not in GENERATED
+        and (not name.startswith("__") or isinstance(member, types.FunctionType))
+    }
+
+
+def _object_state(value: Any) -> Any:
     if hasattr(value, "__wrapped__"):
-        if _is_library(type(value)):
-            return value.__wrapped__
-        return type(value), vars(value)
+        return value.__wrapped__ if _is_library(type(value)) else (type(value), vars(value))
     if type(value).__module__.startswith("pandas") and hasattr(value, "to_dict"):
         return value.to_dict()
     if hasattr(value, "__dict__") and not isinstance(value, logging.Logger):
@@ -185,10 +208,8 @@ def _ingredients(value: Any) -> Any:
         }
     shown = re.sub(r"(?<=of type object) at 0x\w+", "", repr(value))  # as in torch.relu's
     if re.search(r"0x\w+|\.\.\.", shown) or not _is_library(type(value)):
-        with contextlib.suppress(
-            TypeError, RuntimeError
-        ):  # what pickle would store; a lock has no such state
-            return type(value), value.__reduce_ex__(4)[1:3]
+        with contextlib.suppress(TypeError, RuntimeError):  # a lock has no such state
+            return type(value), value.__reduce_ex__(4)[1:3]  # what pickle would store
     return re.sub(r"0x\w{6,}", "", shown)
 
 
@@ -201,10 +222,12 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def _reached(function: types.FunctionType) -> dict[str, Any]:
     """The globals that a function names, and the user's modules that it imports as it runs."""
-    codes, scope = list(_nested(function.__code__)), function.__globals__
+    codes = list(_nested(function.__code__))
+    scope = function.__globals__
     names = {name for code in codes for name in code.co_names}
-    found = dict(scope) if {"globals", "eval"} & names else {}
-    found = {name: value for name, value in found.items() if callable(value)}
+    found = {}
+    if {"globals", "eval"} & names:  # it may call any of them
+        found = {name: value for name, value in scope.items() if callable(value)}
     found |= {name: scope[name] for name in sorted(names & scope.keys())}
     for module in _imported(codes, scope.get("__package__")):
         with contextlib.suppress(ImportError, ValueError):

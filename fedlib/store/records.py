@@ -17,7 +17,8 @@ FORMAT = 1
 
 @functools.cache
 def provenance() -> dict[str, Any]:
-    checkout, commit = Path(__file__).parents[2], None
+    checkout = Path(__file__).parents[2]
+    commit = None
     if (checkout / ".git").exists():
         command = ["git", "-C", str(checkout), "rev-parse", "--short=12", "HEAD"]
         commit = subprocess.run(command, capture_output=True, text=True).stdout.strip() or None

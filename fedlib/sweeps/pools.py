@@ -33,8 +33,8 @@ class Pool:
     is_local = True  # it takes a job only when it can start it, so the job is worth locking
     hands_back = False  # a job that fails here is left to another pool
 
-    def __init__(self, using: Resources) -> None:
-        self.using = using
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources
         self.running: dict[Future, Task] = {}
 
     def has_room(self) -> bool:
@@ -54,15 +54,15 @@ class Processes(Pool):
 
     hands_back = True  # it may not pickle, or its process may have been killed
 
-    def __init__(self, jobs: int, using: Resources) -> None:
-        super().__init__(using)
+    def __init__(self, jobs: int, resources: Resources) -> None:
+        super().__init__(resources)
         self.most = min(jobs, hardware.most_lanes(hardware.CPU)) - 1
         self.opens_at = time.monotonic() + SPREAD_AFTER_SECONDS
         self.started: list[Future] | None = None
 
     def has_room(self) -> bool:
         if self.started is None:
-            if time.monotonic() < self.opens_at or not self.using.is_small.is_set():
+            if time.monotonic() < self.opens_at or not self.resources.is_small.is_set():
                 return False
             self.started = self._start()
         return len(self.running) < sum(future.done() for future in self.started)
@@ -83,7 +83,7 @@ class Processes(Pool):
     def submit(self, task: Task) -> Future:
         job = task.fresh_job()
         job.federation.source  # noqa: B018 (read here, so that the process sees the same data)
-        options = _plain(self.using) | {"lanes": 1}
+        options = _plain(self.resources) | {"lanes": 1}
         return self.executor.submit(_perform_if_unchanged, job, task.key, task.partial, options)
 
     def close(self) -> None:
@@ -95,12 +95,16 @@ class Threads(Pool):
     """This process. Runs with too few clients a round to fill the lanes go several at once."""
 
     def __init__(
-        self, tasks: list[Task], using: Resources, progress: bool, beside: Processes | None = None
+        self,
+        tasks: list[Task],
+        resources: Resources,
+        progress: bool,
+        beside: Processes | None = None,
     ) -> None:
-        super().__init__(using)
+        super().__init__(resources)
         self.progress = progress
         self.beside = beside
-        self.lanes = hardware.most_lanes(hardware.pick_device(using.device))
+        self.lanes = hardware.most_lanes(hardware.pick_device(resources.device))
         cohort = max(
             task.job.recipe.cohort_size(task.job.federation.clients or 10 * self.lanes)
             for task in tasks
@@ -112,7 +116,7 @@ class Threads(Pool):
     def has_room(self) -> bool:
         # A second thread waits to see whether these jobs would only queue for the interpreter.
         if self.beside and (
-            time.monotonic() < self.beside.opens_at or self.using.is_small.is_set()
+            time.monotonic() < self.beside.opens_at or self.resources.is_small.is_set()
         ):
             return not self.running
         return len(self.running) < self.most
@@ -122,14 +126,14 @@ class Threads(Pool):
         if self.beside and self.beside.running:
             lanes = 1
         alike = self.alike[_compiled_as(task)]
-        using = dataclasses.replace(self.using, lanes=lanes, runs_alike=alike)
+        resources = dataclasses.replace(self.resources, lanes=lanes, runs_alike=alike)
         progress = self.progress and self.most == 1
         return self.executor.submit(
-            perform, task.fresh_job(), task.key, task.partial, using, progress
+            perform, task.fresh_job(), task.key, task.partial, resources, progress
         )
 
     def close(self) -> None:
-        self.using.cancel.set()
+        self.resources.cancel.set()
         self.executor.shutdown()
 
 
@@ -138,8 +142,8 @@ class Remote(Pool):
 
     is_local = False
 
-    def __init__(self, executor: Executor, using: Resources, deadline: float) -> None:
-        super().__init__(using)
+    def __init__(self, executor: Executor, resources: Resources, deadline: float) -> None:
+        super().__init__(resources)
         self.executor = executor
         self.deadline = deadline
 
@@ -154,20 +158,20 @@ class Remote(Pool):
             data = self.send(federation.source)
             federation = dataclasses.replace(federation, data=f"{federation.source.name}/")
         job = task.job.on(federation.reread())
-        options = _plain(self.using)
+        options = _plain(self.resources)
         return self.executor.submit(_perform_on_worker, job, data, task.key, self.deadline, options)
 
 
 class Cluster(Remote):
     """A Dask cluster, to which each data set is sent once."""
 
-    def __init__(self, address: str, using: Resources, deadline: float) -> None:
+    def __init__(self, address: str, resources: Resources, deadline: float) -> None:
         try:
             from distributed import Client
         except ImportError as error:
             raise InputError("a scheduler needs Dask: install fedlib's `dask` extra") from error
         self.client = Client(address, set_as_default=False, timeout=10)
-        super().__init__(self.client.get_executor(pure=False), using, deadline)
+        super().__init__(self.client.get_executor(pure=False), resources, deadline)
         self.sent: dict[int, Any] = {}
         if not self.has_room():
             warnings.warn(f"{address} has no workers; waiting for one", stacklevel=2)
@@ -188,20 +192,20 @@ class Cluster(Remote):
 def choose(
     executor: Executor | str | None,
     tasks: list[Task],
-    using: Resources,
+    resources: Resources,
     deadline: float,
     progress: bool,
 ) -> list[Pool]:
     if isinstance(executor, str):
-        return [Cluster(executor, using, deadline)]
+        return [Cluster(executor, resources, deadline)]
     if executor is not None:
-        return [Remote(executor, using, deadline)]
-    device = hardware.pick_device(using.device)
-    using = dataclasses.replace(using, device=device)  # a new thread's own GPU is the first
+        return [Remote(executor, resources, deadline)]
+    device = hardware.pick_device(resources.device)
+    resources = dataclasses.replace(resources, device=device)  # a new thread's own GPU is the first
     if device.type == "cuda":
-        return [Threads(tasks, using, progress)]
-    processes = Processes(len(tasks), using)
-    return [Threads(tasks, using, progress, processes), processes]
+        return [Threads(tasks, resources, progress)]
+    processes = Processes(len(tasks), resources)
+    return [Threads(tasks, resources, progress, processes), processes]
 
 
 def _compiled_as(task: Task) -> str:
@@ -209,10 +213,10 @@ def _compiled_as(task: Task) -> str:
     return digest([recipe["model"], recipe["batch_size"], task.specification["algorithm"]])
 
 
-def _plain(using: Resources) -> dict:
+def _plain(resources: Resources) -> dict:
     """Its fields that mean something to another process."""
     names = ("device", "replay", "keep_checkpoint", "fresh")
-    return {name: getattr(using, name) for name in names}
+    return {name: getattr(resources, name) for name in names}
 
 
 def _import_torch() -> None:
@@ -238,13 +242,13 @@ def _perform_on_worker(
     if time.time() >= deadline:
         return SKIPPED, None
     job = job.on(job.federation.reread(data))
-    using = Resources(**options)
+    resources = Resources(**options)
     # Dask's workers set MKL_NUM_THREADS=1, which torch heeds first.
     cores = os.environ.get("OMP_NUM_THREADS", "")
-    if cores.isdecimal() and hardware.pick_device(using.device).type == "cpu":
-        using = dataclasses.replace(using, lanes=int(cores))
+    if cores.isdecimal() and hardware.pick_device(resources.device).type == "cpu":
+        resources = dataclasses.replace(resources, lanes=int(cores))
     with hardware.engine_settings():  # a forked worker would hang in torch's own thread pool
-        result, checkpoint = perform(job, key, cache_folder() / "checkpoints", using, False)
+        result, checkpoint = perform(job, key, cache_folder() / "checkpoints", resources, False)
     if checkpoint:
         checkpoint.unlink(missing_ok=True)
     return result, None

@@ -71,9 +71,9 @@ def sweep(
     read.clear()
     if todo and budget != 0:
         check_writable(folder / ".partial")
-        using = Resources(device, replay=replay, keep_checkpoint=keep_checkpoints, fresh=fresh)
+        resources = Resources(device, replay=replay, keep_checkpoint=keep_checkpoints, fresh=fresh)
         tasks = list(todo.values())
-        chosen = pools.choose(executor, tasks, using, deadline, progress)
+        chosen = pools.choose(executor, tasks, resources, deadline, progress)
         with closing(_dispatch(tasks, chosen, deadline, strict)) as finished:
             outcomes.update(bar(finished, "Jobs", progress, total=len(tasks), unit="job"))
     return tables.table([job for job, _ in rows], [outcomes[key] for _, key in rows])
