@@ -25,23 +25,13 @@ def run(folder: Path, names: Sequence[str], parameters: dict[str, Any]) -> Itera
     try:
         import papermill
     except ImportError as error:
-        raise InputError(
-            "running notebooks needs papermill: pip install -r requirements.txt"
-        ) from error
-    present = sorted(folder.glob("*.ipynb"))
-    if not present:
-        raise InputError(
-            f"{folder} holds no notebooks; run this in the repository, or use --folder"
-        )
-    starts = tuple(Path(name).name for name in names) or ("",)
-    for start in starts:
-        if not any(path.name.startswith(start) for path in present):
-            check_choice("notebook", start, [path.stem for path in present])
-    chosen = [path for path in present if path.name.startswith(starts)]
+        raise InputError("notebooks need papermill: pip install -r requirements.txt") from error
+    chosen = _choose(folder, names)
     for path in chosen:  # papermill would only warn
         for name in parameters:
             check_choice("parameter", name, papermill.inspect_notebook(path))
-    scale, fresh = parameters.get("scale", "study"), parameters.get("fresh", False)
+    scale = parameters.get("scale", "study")
+    fresh = parameters.get("fresh", False)
     if fresh not in (True, False):
         raise InputError(f"fresh must be true or false, not {fresh!r}")
     root = folder.resolve().parent
@@ -52,6 +42,17 @@ def run(folder: Path, names: Sequence[str], parameters: dict[str, Any]) -> Itera
         target = elsewhere / path.name if elsewhere else path
         _execute(path, target, parameters, (elsewhere or root) / "figures", elsewhere is not None)
         yield target
+
+
+def _choose(folder: Path, names: Sequence[str]) -> list[Path]:
+    present = sorted(folder.glob("*.ipynb"))
+    if not present:
+        raise InputError(f"{folder} has no notebooks; run this in the repository, or use --folder")
+    starts = tuple(Path(name).name for name in names) or ("",)
+    for start in starts:
+        if not any(path.name.startswith(start) for path in present):
+            check_choice("notebook", start, [path.stem for path in present])
+    return [path for path in present if path.name.startswith(starts)]
 
 
 def _execute(
@@ -67,7 +68,8 @@ def _execute(
     notebook = nbformat.read(source, 4)
     notebook.cells = without_injected(notebook.cells)  # they would outlive the run that set them
     with tempfile.TemporaryDirectory() as scratch:
-        draft, before = Path(scratch, source.name), dict(os.environ)
+        draft = Path(scratch, source.name)
+        before = dict(os.environ)
         nbformat.write(notebook, draft)
         os.environ["TQDM_DISABLE"] = "1"  # for the kernel: a saved bar is only clutter
         os.environ["FEDLIB_FIGURES"] = str(figures)  # run by hand, a notebook saves none
@@ -93,11 +95,10 @@ def _execute(
         raise KeyboardInterrupt
     if not keep_parameters:
         notebook.cells = without_injected(notebook.cells)
-    notebook.metadata = {
-        "kernelspec": notebook.metadata.kernelspec,
-        "language_info": {"name": "python"},
-    }
+    kernel = notebook.metadata.kernelspec
+    notebook.metadata = {"kernelspec": kernel, "language_info": {"name": "python"}}
     for cell in notebook.cells:
-        cell.metadata = {"tags": tags} if (tags := cell.metadata.get("tags")) else {}
+        tags = cell.metadata.get("tags")
+        cell.metadata = {"tags": tags} if tags else {}
     with atomic_write(target) as file:
         file.write(nbformat.writes(notebook).encode() + b"\n")

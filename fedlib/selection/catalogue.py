@@ -67,11 +67,10 @@ class Catalogue:
             raise InputError(f"{path} is not a readable catalogue: {error}") from error
 
     def save(self, path: str | os.PathLike) -> None:
-        entries = [
-            {f.name: getattr(e, f.name) for f in fields(e)}
-            | {"fingerprint": e.fingerprint.to_json()}
-            for e in self.entries
-        ]
+        entries = []
+        for entry in self.entries:
+            stored = {field.name: getattr(entry, field.name) for field in fields(entry)}
+            entries.append(stored | {"fingerprint": entry.fingerprint.to_json()})
         write_json(Path(path), {"format": FORMAT, "entries": entries})
 
     @property

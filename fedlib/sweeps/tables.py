@@ -12,17 +12,8 @@ from fedlib.store.identity import digest
 from fedlib.sweeps.jobs import AnyJob, Record
 
 ABOUT = ("data", "partition", "clients", "model", "algorithm", "seed")
-FOUND = (
-    "status",
-    "metric",
-    "score",
-    "best",
-    "seconds",
-    "hardware",
-    "error",
-    "fingerprint",
-    "record",
-)
+RECORDED = ("seconds", "hardware", "error")
+FOUND = ("status", "metric", "score", "best", *RECORDED, "fingerprint", "record")
 
 
 class Stored(dict):
@@ -89,7 +80,7 @@ def table(jobs: Sequence[AnyJob], outcomes: Sequence[Record]) -> pd.DataFrame:
         for j, o in zip(jobs, outcomes, strict=True)
     ]
     found = [
-        {name: outcome.get(name) for name in ("status", "seconds", "hardware", "error")}
+        {name: outcome.get(name) for name in ("status", *RECORDED)}
         | {"record": Stored(outcome), "fingerprint": None}
         | (job.columns(outcome) if outcome["status"] == "done" else {})
         for job, outcome in zip(jobs, outcomes, strict=True)
