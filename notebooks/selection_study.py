@@ -6,7 +6,6 @@ import pandas as pd
 
 import fedlib as fl
 from fedlib.partition import Dirichlet, Labels, Noise, Quantity
-from fedlib.sweeps.tables import label_counts
 
 from common import points
 
@@ -53,8 +52,14 @@ def first_of_each(runs):
     return first.set_index(first["federation"] + ": " + first["partition"])
 
 
+def recorded_counts(record):
+    """Clients × classes, without the data."""
+    counts = pd.DataFrame(record["label_counts"], columns=record["class_names"])
+    return counts.rename_axis(index="client", columns="class")
+
+
 def counts_of(runs):
-    return first_of_each(runs)["record"].map(label_counts).to_dict()
+    return first_of_each(runs)["record"].map(recorded_counts).to_dict()
 
 
 def sizes_and_skew(counts):

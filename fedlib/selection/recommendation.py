@@ -42,7 +42,6 @@ class Recommendation(Report):
     candidates: dict[str, FedAvg]
     recipe: Recipe
     fingerprint: Fingerprint
-    metric: str
     closeness_is: str
 
     @property
@@ -160,7 +159,6 @@ def _expected(
         candidates=named,
         recipe=recipe,
         fingerprint=fingerprint,
-        metric=recipe.metric,
         closeness_is=selector.closeness_is,
     )
 

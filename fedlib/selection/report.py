@@ -15,7 +15,10 @@ from fedlib.recipe import Recipe
 class Report:
     algorithm: FedAvg
     recipe: Recipe
-    metric: str
+
+    @property
+    def metric(self) -> str:
+        return self.recipe.metric
 
     @property
     def verdict(self) -> str:

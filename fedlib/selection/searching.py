@@ -40,7 +40,6 @@ class Search(Report):
     recipe: Recipe
     trials: pd.DataFrame
     curves: pd.DataFrame
-    metric: str
     gain: tuple[float, float, float]
     cost: float
 
@@ -117,7 +116,6 @@ def search(
         recipe=dataclasses.replace(recipe, learning_rate=winner.learning_rate),
         trials=table.reset_index(drop=True),
         curves=curves.loc[table.index].reset_index(drop=True),
-        metric=recipe.metric,
         gain=_gain(winner, finals, trials),
         cost=float(spent + table["rounds"].sum()) / recipe.rounds,
     )

@@ -107,9 +107,3 @@ def _expanded(runs: pd.DataFrame, part: str) -> pd.DataFrame:
     rows = pd.concat({i: pd.DataFrame(record.get(part)) for i, record in runs["record"].items()})
     about = runs.drop(columns=["seconds", "fingerprint", "record", "error"])
     return about.join(rows.droplevel(1), how="inner")
-
-
-def label_counts(record: Record) -> pd.DataFrame:
-    """Clients × classes, without the data."""
-    counts = pd.DataFrame(record["label_counts"], columns=record["class_names"])
-    return counts.rename_axis(index="client", columns="class")
