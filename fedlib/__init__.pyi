@@ -16,12 +16,11 @@ from .algorithms import (
     Moon,
     Scaffold,
 )
-from .algorithms.context import Client, Server
+from .algorithms.context import Client, Server, Snapshot, Upload
 from .data.dataset import Dataset
 from .data.federation import Federation
 from .data.sources import Subset, load
 from .data.tables.schema import Schema
-from .engine.replica import Snapshot
 from .errors import Diverged, InputError
 from .models import Network
 from .recipe import Recipe
@@ -81,6 +80,7 @@ __all__ = [
     "Server",
     "Snapshot",
     "Subset",
+    "Upload",
     "add_to_catalogue",
     "algorithms",
     "baselines",

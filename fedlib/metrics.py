@@ -1,7 +1,8 @@
 """How answers are scored. Each metric runs from 0 to 1, and equals scikit-learn's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,20 +31,66 @@ def sample_weights(labels: np.ndarray, metric: str) -> np.ndarray:
     return 1 / (counts[labels] * np.count_nonzero(counts))
 
 
-def measure(labels: np.ndarray, log_probabilities: np.ndarray, metric: str) -> dict[str, float]:
-    """Both accuracies and the loss, with the AUC if that is the `metric`."""
-    right = log_probabilities.argmax(1) == labels
-    found = {
-        "accuracy": float(right.mean()),
-        "balanced_accuracy": float(np.average(right, weights=sample_weights(labels, "balanced"))),
-        "loss": -float(log_probabilities[np.arange(len(labels)), labels].mean(dtype=float)),
+class Ranking(NamedTuple):
+    """How many samples of a class, and how many others, got each log-probability of that class."""
+
+    levels: np.ndarray  # ascending
+    members: np.ndarray
+    others: np.ndarray
+
+
+class Tally(NamedTuple):
+    """All that the metrics need of a client's samples: counts and a sum."""
+
+    samples: np.ndarray  # of each class
+    right: np.ndarray
+    loss: float
+    rankings: list[Ranking]  # one for each class, where the metric is the AUC
+
+
+def tally(labels: np.ndarray, predictions: np.ndarray, metric: str) -> Tally:
+    """`predictions` are log-probabilities, samples × classes."""
+    classes = predictions.shape[1]
+    ranked = range(classes if metric == "auc" else 0)
+    return Tally(
+        samples=np.bincount(labels, minlength=classes),
+        right=np.bincount(labels[predictions.argmax(1) == labels], minlength=classes),
+        loss=-float(predictions[np.arange(len(labels)), labels].sum(dtype=float)),
+        rankings=[_ranking(predictions[:, c], labels == c, labels != c) for c in ranked],
+    )
+
+
+def merge(tallies: Sequence[Tally]) -> Tally:
+    samples, right, losses, rankings = zip(*tallies, strict=True)
+    of_each_class = zip(*rankings, strict=True)
+    merged = [_ranking(*map(np.concatenate, zip(*own, strict=True))) for own in of_each_class]
+    return Tally(np.sum(samples, 0), np.sum(right, 0), sum(losses), merged)
+
+
+def measure(tally: Tally) -> dict[str, float]:
+    """Both accuracies and the loss, with the AUC if it was tallied. Of no samples, nothing."""
+    present = tally.samples > 0
+    if not present.any():
+        return {}
+    measured = {
+        "accuracy": float(tally.right.sum() / tally.samples.sum()),
+        "balanced_accuracy": float(np.mean(tally.right[present] / tally.samples[present])),
+        "loss": float(tally.loss / tally.samples.sum()),
     }
-    return found | ({"auc": auc(labels, log_probabilities)} if metric == "auc" else {})
+    if tally.rankings:  # the mean over the classes present, of each against the rest
+        areas = [_area(r) for r in tally.rankings if r.members.any() and r.others.any()]
+        measured["auc"] = float(np.mean(areas)) if areas else math.nan
+    return measured
 
 
-def auc(labels: np.ndarray, log_probabilities: np.ndarray) -> float:
-    """The mean over the classes present of each against the rest. NaN with only one present."""
-    return _with_influences(labels, log_probabilities, "auc")[0]
+def _ranking(values: np.ndarray, members: np.ndarray, others: np.ndarray) -> Ranking:
+    levels, places = np.unique(values, return_inverse=True)
+    return Ranking(levels, np.bincount(places, members), np.bincount(places, others))
+
+
+def _area(ranking: Ranking) -> float:
+    beaten = ranking.others.cumsum() - ranking.others / 2
+    return ranking.members @ beaten / (ranking.members.sum() * ranking.others.sum())
 
 
 def _with_influences(
@@ -69,7 +116,7 @@ def _with_influences(
     return float(np.mean(areas)), influences
 
 
-def _worth(class_counts: np.ndarray, metric: str) -> float:
+def _effective_n(class_counts: np.ndarray, metric: str) -> float:
     """How many evenly weighted samples would give the metric as precisely."""
     counts = class_counts[class_counts > 0]
     return counts.sum() if metric == "accuracy" else len(counts) ** 2 / (1 / counts).sum()
@@ -80,7 +127,9 @@ def interval(labels: np.ndarray, found: np.ndarray, metric: str) -> tuple[float,
     value, influences = _with_influences(labels, found, metric)
     variance = influences @ influences
     samples = (
-        value * (1 - value) / variance if variance > 1e-15 else _worth(np.bincount(labels), metric)
+        value * (1 - value) / variance
+        if variance > 1e-15
+        else _effective_n(np.bincount(labels), metric)
     )
     centre = (value * samples + Z**2 / 2) / (samples + Z**2)
     half = Z * np.sqrt(max(0, value * (1 - value)) * samples + Z**2 / 4) / (samples + Z**2)
@@ -94,7 +143,7 @@ def paired_interval(
     (first, ours), (second, theirs) = (_with_influences(labels, f, metric) for f in (found, other))
     # Two imagined disagreements keep a handful of agreeing answers from seeming certain.
     half = Z * np.sqrt(
-        (ours - theirs) @ (ours - theirs) + 2 / _worth(np.bincount(labels), metric) ** 2
+        (ours - theirs) @ (ours - theirs) + 2 / _effective_n(np.bincount(labels), metric) ** 2
     )
     return (
         first - second,
@@ -109,6 +158,6 @@ def margin(first: float, second: float, class_counts: np.ndarray, metric: str) -
     It is Agresti and Caffo's, which takes two models' errors to be independent. They seldom are,
     so it errs on the wide side.
     """
-    samples = _worth(class_counts, metric)
+    samples = _effective_n(class_counts, metric)
     shares = (np.array([first, second]) * samples + 1) / (samples + 2)
     return Z * math.sqrt((shares * (1 - shares)).sum() / (samples + 2))

@@ -86,6 +86,9 @@ class Network:
         check_choice("model", self.name, BY_NAME)
         if self.width is not None:
             check_count("width", self.width)
+        for name in ("head", "dense"):
+            if getattr(self, name) not in (True, False):
+                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         check_choice("stem", str(self.stem), ("3", "7"))
         if self.norm is not None:
             check_choice("norm", self.norm, NORMS)

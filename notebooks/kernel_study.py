@@ -16,8 +16,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fedlib as fl
-from fedlib.engine import networks, scoring
+from fedlib.engine import networks
 from fedlib.partition import IID, Dirichlet, Noise, Quantity
+from fedlib.runs.training import trained_model
 
 from common import RECORDS, points
 
@@ -180,7 +181,7 @@ class KernelJob(fl.Job):
         start = networks.initial_model(self.recipe, self.federation.dataset, self.seed)
         for name, model in {
             "untrained": start,
-            "trained": scoring.trained_model(simulation)[-1],
+            "trained": trained_model(simulation)[-1],
         }.items():
             layers = fl.kernels.fold(model[4]).modules()
             kernels = torch.cat([layer.weight for layer in layers if isinstance(layer, nn.Conv2d)])

@@ -1,7 +1,7 @@
 """Small federations and models, and a plain PyTorch loop to hold the engine against."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedlib as fl
-from fedlib.engine.feed import Feed
 from fedlib.engine.networks import initial_model
+from fedlib.engine.randomness import Draw, random_stream
 from fedlib.engine.rounds import train_round
-from fedlib.engine.simulation import Resources, Simulation
+from fedlib.engine.simulation import Resources, Simulation, feed_of
 
 OPTIMISERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
@@ -71,8 +71,14 @@ def small_recipe(**changes):
     return fl.Recipe(**settings | {"precision": "float32", "standardise": False} | changes)
 
 
+def feed_for(federation, recipe, device="cpu"):
+    return feed_of(federation, recipe, nn.Identity(), torch.device(device))
+
+
 def batches_of(feed, seed, round_, client):
-    return feed.batches(*feed.draw(seed, round_, client, feed.steps(client)))
+    rng = random_stream(seed, Draw.BATCHES, round_, client)
+    table, sizes = feed.draw(rng, client, feed.steps(client))
+    return feed.to_device(table).split(sizes)
 
 
 def assert_same_model(a, b, tolerance=2e-5):
@@ -89,8 +95,8 @@ def plain_loop(federation, recipe, seed=0, gradient=cross_entropy_gradient, afte
 
     The state dict's entries that `own` picks stay on the clients, whose models are then returned.
     """
-    data, feed = federation.dataset, Feed(federation, recipe, torch.device("cpu"))
-    draws = Simulation(federation, fl.FedAvg(), recipe, seed, Resources("cpu"))
+    data, feed = federation.dataset, feed_for(federation, replace(recipe, model="mlp"))
+    clients = len(federation.sizes)
     x, y = torch.tensor(data.x_train), torch.tensor(data.y_train)
     server = initial_model(recipe, data, seed)
     kept = {}
@@ -101,7 +107,8 @@ def plain_loop(federation, recipe, seed=0, gradient=cross_entropy_gradient, afte
         return local
 
     for round_ in range(1, recipe.rounds + 1):
-        cohort, locals_ = draws.cohort(round_), {}
+        rng = random_stream(seed, Draw.COHORT, round_)
+        cohort, locals_ = np.sort(rng.choice(clients, recipe.cohort_size(clients), False)), {}
         for client in cohort:
             local = locals_[client] = model_of(client).train()
             optimiser = OPTIMISERS[recipe.optimiser](
@@ -148,6 +155,8 @@ def on_the_fixture(kind, rounds, momentum=0.0, device="cpu", **settings):
 
     @dataclass(frozen=True)
     class Quadratic(kind):
+        replayable = True
+
         def loss(self, model, x, y, terms):
             return model(x)[:, 0].mean()
 

@@ -3,6 +3,7 @@
 import dataclasses
 from numbers import Real
 
+from fedlib.algorithms.authorship import check_spelling
 from fedlib.algorithms.base import FedAvg
 from fedlib.algorithms.drift import FedNova, Scaffold
 from fedlib.algorithms.harmofl import HarmoFL
@@ -29,6 +30,7 @@ def resolve(algorithm: FedAvg | str) -> FedAvg:
         return build(algorithm, BY_NAME, "algorithm")
     if not isinstance(algorithm, FedAvg):
         raise InputError(f"algorithm must be an instance, like fl.FedAvg(), not {algorithm!r}")
+    check_spelling(algorithm)
     return algorithm
 
 

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedlib.algorithms.context import Client, Server, Tensors, Terms
-from fedlib.engine.replica import Replica, Snapshot
+from fedlib.algorithms.context import Client, Server, Snapshot, Tensors, Terms, Upload
 from fedlib.errors import InputError
 from fedlib.recipe import Recipe
 
+if TYPE_CHECKING:
+    from fedlib.engine.replica import Replica
+
 Settings = dict[str, Sequence[Any]]
+STEP_HOOKS = ("transform", "loss", "gradient", "correct")
+CLIENT_HOOKS = ("begin", "finish", "send", "test_transform")
+HOOKS = ("personal", *CLIENT_HOOKS, *STEP_HOOKS, "combine", "aggregate", "scored")
 
 
 @dataclass(frozen=True)
@@ -20,14 +26,15 @@ class FedAvg:
     """w ← Σ p_i·u_i, where u_i is w after client i's local SGD.
 
     McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data".
-
-    `transform`, `loss`, `gradient` and `correct` make up the local step, which may be recorded
-    once and replayed: whatever differs between clients or rounds must reach them through `terms`.
     """
 
     # Raise it when the algorithm comes to compute something else, so that old records miss.
     revision: ClassVar[int] = 1
     assumes_sgd: ClassVar[bool] = False
+    # The promise of docs/training.md, "Your own code". A class that adds methods must repeat it.
+    replayable: ClassVar[bool] = True
+    # Entries of `server.state` that no client reads, so that are not sent. It is not inherited.
+    server_only: ClassVar[tuple[str, ...]] = ()
     # The values of its settings that `search` and `compare` try, beside those that it has.
     worth_trying: ClassVar[Settings] = {}
     # Model-sized tensors that it sends in a round, beyond the model down and the model up.
@@ -50,6 +57,8 @@ class FedAvg:
         """
         return ()
 
+    # The client's half of a round
+
     def begin(self, client: Client, server: Server) -> Terms:
         """The terms of a client's steps. A `Snapshot` reaches them as a frozen model."""
         return {}
@@ -61,7 +70,7 @@ class FedAvg:
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, terms: Terms) -> Tensor:
         return F.cross_entropy(model(x), y)
 
-    def gradient(self, replica: Replica, backward: Callable[[], Tensor]) -> Tensor:
+    def gradient(self, replica: "Replica", backward: Callable[[], Tensor]) -> Tensor:
         """The flat gradient to step with. `backward()` gives it at the replica's weights."""
         return backward()
 
@@ -72,6 +81,16 @@ class FedAvg:
     def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
         """Update `client.state`, and return tensors for the server to sum over the round."""
         return {}
+
+    def send(self, client: Client, upload: Upload, server: Server) -> Upload:
+        """What leaves the client in place of this upload."""
+        return upload
+
+    # The server's half
+
+    def combine(self, server: Server, uploads: list[Upload]) -> Upload:
+        """One upload that stands for all of the round's. Overriding it keeps them all in memory."""
+        return weighted_mean(server, uploads, sum(upload.samples for upload in uploads))
 
     def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
         """The next global weights, given Σ p_i·u_i and the sums of what `finish` returned."""
@@ -86,5 +105,32 @@ class FedAvg:
         return None
 
 
+def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Upload:
+    """The mean by size of uploads that hold so many `samples`, taken one upload at a time.
+
+    Extras are summed, and counters take the maximum. A buffer that nobody changed keeps its bits.
+    """
+    weights = torch.zeros_like(server.weights)
+    buffers = torch.zeros_like(server.buffers)
+    changed = torch.zeros_like(buffers, dtype=torch.bool)
+    counters: list[Tensor] = []
+    sums: Tensors = {}
+    losses, shares = [], []
+    for upload in uploads:
+        share = upload.samples / samples
+        weights.add_(upload.weights, alpha=share)
+        if len(buffers):
+            buffers.add_(upload.buffers, alpha=share)
+            changed |= upload.buffers != server.buffers
+        counters = list(map(torch.maximum, counters or upload.counters, upload.counters))
+        for name, tensor in upload.extras.items():
+            sums[name] = sums[name].add_(tensor) if name in sums else tensor.clone()
+        losses.append(upload.loss)
+        shares.append(share)
+    loss = torch.stack(losses).cpu().double() @ torch.tensor(shares, dtype=torch.float64)
+    return Upload(weights, buffers.where(changed, server.buffers), counters, sums, loss, samples)
+
+
 def overrides(algorithm: FedAvg, *hooks: str) -> bool:
-    return any(getattr(type(algorithm), hook) is not getattr(FedAvg, hook) for hook in hooks)
+    kind = type(algorithm)
+    return any(h in vars(algorithm) or getattr(kind, h) is not getattr(FedAvg, h) for h in hooks)

@@ -1,11 +1,10 @@
 """What an algorithm's hooks are handed."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedlib.engine.replica import Snapshot
 from fedlib.errors import InputError, check_count
 from fedlib.recipe import Recipe
 
@@ -13,9 +12,39 @@ Tensors = dict[str, Tensor]
 Terms = dict[str, Any]
 
 
+class Snapshot(NamedTuple):
+    """A model's values.
+
+    weights: its trainable parameters, flat, in the order of `model.parameters()`.
+    buffers: its float buffers, such as BatchNorm's statistics, flat, in the model's order.
+    """
+
+    weights: Tensor
+    buffers: Tensor
+
+
+class Upload(NamedTuple):
+    """All that a client sends in a round. `_replace` gives a changed copy.
+
+    weights: its trained parameters, flat. Personal layers have the server's values.
+    buffers: its float buffers, flat.
+    counters: its integer buffers.
+    extras: what `finish` returned.
+    loss: its mean training loss, or NaN if any of its weights is not finite.
+    samples: how many training samples it holds, which is its weight in the mean.
+    """
+
+    weights: Tensor
+    buffers: Tensor
+    counters: list[Tensor]
+    extras: Tensors
+    loss: Tensor
+    samples: int
+
+
 @dataclass
 class Server:
-    """The global model. Only `aggregate` may change anything here.
+    """The global model. A client's hooks see a copy, and must change nothing in it.
 
     weights: the trainable parameters, flat, in the order of `model.parameters()`.
     buffers: the float buffers, flat. In `aggregate` they are already the clients' weighted mean,
@@ -60,7 +89,7 @@ class Client:
     state: the algorithm's own tensors, empty at first, which last between its rounds.
     start: the model that it starts from: the server's, with its personal layers.
     counters: the integer buffers that it starts from.
-    terms: in `finish`, what `begin` returned, as the steps left it.
+    terms: after `begin`, what that returned, as the steps left it.
     """
 
     index: int
@@ -74,7 +103,8 @@ class Client:
     terms: Terms
 
     def __init__(self, *values: Any, **named: Any) -> None:
-        vars(self).update(zip(self.__annotations__, values, strict=False), **named)
+        # Past __setattr__, which guards against hooks.
+        vars(self).update(zip(self.__match_args__, values, strict=False), **named)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "steps" and "terms" not in vars(self):

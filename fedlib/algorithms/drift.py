@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Tensors, Terms
-from fedlib.engine.replica import Snapshot
+from fedlib.algorithms.base import Client, FedAvg, Server, Snapshot, Tensors, Terms
 
 
 def effective_steps(steps: int, momentum: float) -> float:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
-from fedlib.engine.replica import Replica, Snapshot
+from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Snapshot, Tensors, Terms
 from fedlib.errors import check_choice, check_number
+
+if TYPE_CHECKING:
+    from fedlib.engine.replica import Replica
 
 AMPLITUDE_DECAY = 0.1
 
@@ -49,13 +51,12 @@ class HarmoFL(FedAvg):
             terms["rate"].fill_(AMPLITUDE_DECAY)
         return with_amplitude(x, terms["amplitude"]) if terms else x
 
-    def gradient(self, replica: Replica, backward: Callable[[], Tensor]) -> Tensor:
+    def gradient(self, replica: "Replica", backward: Callable[[], Tensor]) -> Tensor:
         gradient = backward()
-        weights, buffers = replica.weights.clone(), [b.clone() for b in replica.buffers()]
-        replica.weights.addcmul_(gradient, self.alpha / (gradient.dot(gradient).sqrt() + 1e-12))
-        gradient = backward()
-        torch._foreach_copy_([replica.weights, *replica.buffers()], [weights, *buffers])
-        return gradient
+        with replica.restored():
+            length = gradient.dot(gradient).sqrt() + 1e-12
+            replica.weights.addcmul_(gradient, self.alpha / length)
+            return backward()
 
     def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
         if "rate" not in client.terms:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
-from fedlib.engine.replica import Snapshot
+from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Snapshot, Tensors, Terms
 from fedlib.errors import InputError, check_number
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedlib.algorithms.base import FedAvg, Settings
 from fedlib.errors import check_count
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class FedBN(FedAvg):
     """
 
     def personal(self, layers: dict[str, nn.Module]) -> list[str]:
-        norms = [name for name, layer in layers.items() if isinstance(layer, _BatchNorm)]
+        norms = [name for name, layer in layers.items() if isinstance(layer, BATCH_NORMS)]
         if not norms:
             warnings.warn("without BatchNorm FedBN is FedAvg; try 'mlp:norm=batch'", stacklevel=1)
         return norms
@@ -27,7 +28,9 @@ class FedBN(FedAvg):
 
 @dataclass(frozen=True)
 class FedPer(FedAvg):
-    """The last `layers` layers that have parameters stay on the client.
+    """The last `layers` layers that have a weight matrix stay on the client, with all that follows.
+
+    A normalisation or an activation belongs to the layer before it.
 
     Arivazhagan et al., "Federated Learning with Personalization Layers".
     """
@@ -39,10 +42,19 @@ class FedPer(FedAvg):
         check_count("layers", self.layers)
 
     def personal(self, layers: dict[str, nn.Module]) -> list[str]:
-        trained = [
-            n for n, m in layers.items() if any(p.requires_grad for p in m.parameters(False))
-        ]
-        return trained[-self.layers :]
+        kept: list[str] = []
+        counted = 0
+        for name, layer in reversed(layers.items()):
+            trained = [p for p in layer.parameters(recurse=False) if p.requires_grad]
+            if trained and counted < self.layers:
+                kept.append(name)
+                counted += is_weight_layer(layer)
+        return kept
+
+
+def is_weight_layer(layer: nn.Module) -> bool:
+    matrices = any(parameter.ndim > 1 for parameter in layer.parameters(recurse=False))
+    return matrices and not isinstance(layer, nn.LayerNorm | nn.RMSNorm)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Tensors, Terms
-from fedlib.engine.replica import Snapshot
+from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Snapshot, Tensors, Terms
 from fedlib.errors import check_number
 
 
@@ -41,6 +40,7 @@ class FedDyn(FedAvg):
 
     alpha: float = 0.01
     worth_trying: ClassVar[Settings] = {"alpha": (0.001, 0.01, 0.1)}
+    server_only = ("mean", "h")
 
     def __post_init__(self) -> None:
         check_number("alpha", self.alpha, "(0, inf)")

@@ -1,7 +1,6 @@
-"""What the machine offers, and torch's global state, borrowed and given back."""
+"""What the machine offers, and torch's global settings, borrowed and given back."""
 
 import ctypes
-import importlib.util
 import os
 import platform
 import sys
@@ -14,20 +13,14 @@ from typing import Any
 import torch
 
 from fedlib import memory
+from fedlib.engine.fast.internals import without_vmap_warnings
+from fedlib.engine.randomness import CPU
 from fedlib.errors import InputError
 
 GPU_LANES = 10
-TORCH_STREAMS = 32
+MEMORY_SHARE = 0.8
 CUDNN = {"deterministic": True, "benchmark": False}
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-CPU = torch.device("cpu")
-
-# Held for whatever only one thread may do: use the global generator, compile, or capture.
-turn = threading.RLock()
-_settings_lock, _settings, _settings_users, _cores = threading.Lock(), ExitStack(), 0, 1
-_idle_streams: dict[torch.device, list[Any]] = {}
-_drawing: list[torch.Generator] = []  # by the thread whose turn it is
-_stream_returned = threading.Condition()
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -42,17 +35,11 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     return torch.device(name)
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
 def most_lanes(device: torch.device) -> int:
     if device.type == "cuda":
         return GPU_LANES
-    with _settings_lock:
-        return _cores if _settings_users else torch.get_num_threads()
+    with _Borrowed.lock:
+        return _Borrowed.cores if _Borrowed.users else torch.get_num_threads()
 
 
 def free_memory(device: torch.device) -> int:
@@ -62,8 +49,8 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def has_compiler(device: torch.device) -> bool:
-    return device.type != "cuda" or importlib.util.find_spec("triton") is not None
+def usable_memory(device: torch.device) -> float:
+    return MEMORY_SHARE * free_memory(device)
 
 
 def describe(device: torch.device) -> str:
@@ -75,105 +62,30 @@ def describe(device: torch.device) -> str:
     return f"{next(names, platform.machine())} CPU"
 
 
-def wait(device: torch.device) -> None:
-    """Let this thread's stream finish, so that other streams may use what it wrote."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-
-
-def share(tensors: Iterable[Any]) -> None:
+def record_stream(tensors: Iterable[object]) -> None:
     """This thread's stream reads these: their memory must not be reused until it has."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
-@contextmanager
-def own_streams(device: torch.device, most: int, leaving: int = 0) -> Iterator[list[Any]]:
-    """From one to `most` streams that nobody else holds. It waits until it can leave that many."""
-    with _stream_returned:
-        if device not in _idle_streams:
-            # torch deals its streams round and round, so a 33rd would be the first again.
-            made = (torch.cuda.Stream(device) for _ in range(TORCH_STREAMS))
-            _idle_streams[device] = list({stream.cuda_stream: stream for stream in made}.values())
-        idle = _idle_streams[device]
-        _stream_returned.wait_for(lambda: len(idle) > leaving)
-        taken = [idle.pop() for _ in range(min(most, len(idle) - leaving))]
-    try:
-        yield taken
-    finally:
-        with _stream_returned:
-            idle += reversed(taken)
-            _stream_returned.notify_all()
+class _Borrowed:
+    """The settings of the whole process are changed by the first run, and restored by the last."""
 
-
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        torch.cuda.init()
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator
-
-
-@contextmanager
-def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Dropout and initialisers know only the global generator: make it this one, in turns."""
-    shared = default_generator(generator.device)
-    with turn, ExitStack() as stack:
-        if _drawing and _drawing[-1] is generator:
-            yield
-            return
-        _drawing.append(generator)
-        stack.callback(_drawing.pop)
-        if generator.device.type == "cuda":
-            before = shared.graphsafe_get_state()
-            shared.graphsafe_set_state(generator.graphsafe_get_state())
-            try:
-                yield
-            finally:
-                shared.graphsafe_set_state(before)
-        else:
-            state = shared.get_state()
-            shared.set_state(generator.get_state())
-            try:
-                yield
-            finally:
-                generator.set_state(shared.get_state())
-                shared.set_state(state)
-
-
-def _borrow(owner: Any, **settings: Any) -> None:
-    for name, value in settings.items():
-        _settings.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-
-
-def _keep_freed_memory() -> None:
-    """Or every step pays page faults for its activations: a quarter of its time."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
+    lock = threading.Lock()
+    undo = ExitStack()
+    users = 0
+    cores = 1
 
 
 @contextmanager
 def engine_settings() -> Iterator[None]:
     """torch as the engine expects it, whatever the caller has set; one core for this thread."""
-    global _settings_users, _cores
-    with _settings_lock:
-        if not _settings_users:
-            _cores = torch.get_num_threads()
-            _settings.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(torch.float32)
-            if torch.cuda.is_available():  # repeatable, and true float32
-                _borrow(torch.backends.cudnn, enabled=True, **CUDNN)
-                # The older switch raises once a user has touched the newer ones.
-                with suppress(RuntimeError):
-                    _borrow(torch.backends.cudnn, allow_tf32=False)
-            # vmap loops over an operator that it has no rule for, which is right and no news.
-            warn = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
-            warn(False)
-            _settings.callback(warn, True)
-            _keep_freed_memory()
-        _settings_users += 1
+    with _Borrowed.lock:
+        if not _Borrowed.users:
+            _Borrowed.cores = torch.get_num_threads()
+            _borrow_process_settings(_Borrowed.undo)
+        _Borrowed.users += 1
     before = torch.get_num_threads()  # a thread's first call resets its count, so make it now
     torch.set_num_threads(1)
     try:
@@ -186,8 +98,39 @@ def engine_settings() -> Iterator[None]:
                 stack.enter_context(CPU)
             yield
     finally:
-        with _settings_lock:
-            _settings_users -= 1
-            torch.set_num_threads(before if _settings_users else _cores)
-            if not _settings_users:
-                _settings.close()
+        with _Borrowed.lock:
+            _Borrowed.users -= 1
+            torch.set_num_threads(before if _Borrowed.users else _Borrowed.cores)
+            if not _Borrowed.users:
+                _Borrowed.undo.close()
+
+
+def _borrow_process_settings(undo: ExitStack) -> None:
+    def restore(owner: object, name: str) -> None:
+        undo.callback(setattr, owner, name, getattr(owner, name))
+
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float32)
+    undo.enter_context(without_vmap_warnings())
+    _keep_freed_memory()
+
+    # True float32. Torch's older switches set its newer ones too, and cannot be read once a user
+    # has set those.
+    backends: Any = torch.backends
+    for owner in (backends.cuda.matmul, backends.mkldnn.matmul):
+        restore(owner, "fp32_precision")
+    with suppress(RuntimeError):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+    if torch.cuda.is_available():
+        for name, value in ({"enabled": True, "allow_tf32": False} | CUDNN).items():
+            with suppress(RuntimeError):
+                restore(backends.cudnn, name)
+            setattr(backends.cudnn, name, value)
+
+
+def _keep_freed_memory() -> None:
+    """Or every step pays page faults for its activations: a quarter of its time."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)

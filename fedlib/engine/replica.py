@@ -1,30 +1,25 @@
 """A copy of a model whose trainable parameters are views of one flat vector."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from fedlib.algorithms.context import Snapshot, Tensors
+from fedlib.engine.fast.internals import copy_each
 from fedlib.errors import InputError
 
-
-class Snapshot(NamedTuple):
-    """A model's values.
-
-    weights: its trainable parameters, flat, in the order of `model.parameters()`.
-    buffers: its float buffers, such as BatchNorm's statistics, flat, in the model's order.
-    """
-
-    weights: Tensor
-    buffers: Tensor
+MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
-def slices_of(named: Iterable[tuple[str, Tensor]]) -> dict[str, slice]:
-    slices, start = {}, 0
-    for name, tensor in named:
-        slices[name] = slice(start, start := start + tensor.numel())
+def slices_of(named: Mapping[str, Tensor]) -> dict[str, slice]:
+    slices = {}
+    start = 0
+    for name, tensor in named.items():
+        slices[name] = slice(start, start + tensor.numel())
+        start += tensor.numel()
     return slices
 
 
@@ -36,68 +31,86 @@ class Replica:
         self.named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.parameters = list(self.named.values())
         self.packed = packed and any(parameter.ndim == 4 for parameter in self.parameters)
-        self.weights = torch.empty(sum(p.numel() for p in self.parameters), device=device)
-        for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
+        self._weights = torch.empty(sum(p.numel() for p in self.parameters), device=device)
+        for parameter, view in zip(self.parameters, self.views(self._weights), strict=True):
             parameter.data = view.copy_(parameter.detach())
-        self._held_in_eval = [layer for layer in self.model.modules() if not layer.training]
-        self._training = True
-        # Buffers are looked up afresh each time, since a model may rebind them.
-        self._buffer_slots = {
-            f"{path}.{name}".lstrip("."): (layer, name)
-            for path, layer in self.model.named_modules()
-            for name, buffer in layer.named_buffers(recurse=False)
-            if not buffer.is_complex()
-        }
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        self._buffers = {name: b for name, b in buffers.items() if not b.is_complex()}
+        self._floats = list(self.named_buffers(floats=True).values())
+        self._counters = list(self.named_buffers(floats=False).values())
+        self._modes = [(layer, layer.training) for layer in self.model.modules()]
+        self._training: bool | None = True
+
+    @property
+    def weights(self) -> Tensor:
+        self.gather()
+        return self._weights
+
+    def gather(self) -> None:
+        """Bring back the tensors that the model has moved. Only a user's own code moves any."""
 
     def train(self, training: bool) -> None:
+        """A layer that came in eval mode stays so."""
         if training != self._training:
             self._training = training
             self.model.train(training)
-            for layer in self._held_in_eval:
-                layer.training = False
+            for layer, mode in self._modes:
+                layer.training &= mode
 
     def views(self, flat: Tensor, packed: bool | None = None) -> list[Tensor]:
         """`flat`, cut along its last axis into the parameters' shapes."""
-        views, before = [], flat.shape[:-1]
-        chunks = flat.split([p.numel() for p in self.parameters], -1)
+        packed = self.packed if packed is None else packed
+        chunks = flat.split([parameter.numel() for parameter in self.parameters], -1)
+        rows = flat.shape[:-1]
+        views = []
         for parameter, chunk in zip(self.parameters, chunks, strict=True):
-            if parameter.ndim == 4 and (self.packed if packed is None else packed):
+            if packed and parameter.ndim == 4:
                 out, channels, height, width = parameter.shape
-                views.append(chunk.view(*before, out, height, width, channels).movedim(-1, -3))
+                views.append(chunk.view(*rows, out, height, width, channels).movedim(-1, -3))
             else:
-                views.append(chunk.view((*before, *parameter.shape)))
+                views.append(chunk.view((*rows, *parameter.shape)))
         return views
 
-    def named_buffers(self, floats: bool) -> dict[str, Tensor]:
-        named = zip(self._buffer_slots, self.buffers(), strict=True)
-        return {name: buffer for name, buffer in named if buffer.is_floating_point() == floats}
+    def named_buffers(self, floats: bool) -> Tensors:
+        return {name: b for name, b in self._buffers.items() if b.is_floating_point() == floats}
 
     def buffers(self) -> list[Tensor]:
-        return [getattr(layer, name) for layer, name in self._buffer_slots.values()]
+        self.gather()
+        return list(self._buffers.values())
 
     def counters(self) -> list[Tensor]:
-        return [buffer for buffer in self.buffers() if not buffer.is_floating_point()]
+        """Copies of the integer buffers."""
+        self.gather()
+        return [counter.clone() for counter in self._counters]
 
     @torch.no_grad()
     def snapshot(self) -> Snapshot:
-        weights = torch.empty_like(self.weights) if self.packed else self.weights.clone()
         if self.packed:
-            torch._foreach_copy_(self.views(weights, False), [*self.parameters])
-        floats = [buffer.flatten() for buffer in self.buffers() if buffer.is_floating_point()]
-        return Snapshot(weights, torch.cat([self.weights[:0], *floats]))
+            weights = torch.empty_like(self.weights)
+            copy_each(self.views(weights, packed=False), self.parameters)
+        else:
+            weights = self.weights.clone()
+        return Snapshot(weights, torch.cat([weights[:0], *(b.flatten() for b in self._floats)]))
 
     @torch.no_grad()
     def load(self, snapshot: Snapshot, counters: list[Tensor] | None = None) -> None:
+        self.gather()
         if self.packed:
-            torch._foreach_copy_([*self.parameters], self.views(snapshot.weights, False))
+            copy_each(self.parameters, self.views(snapshot.weights, packed=False))
         else:
-            self.weights.copy_(snapshot.weights)
-        if floats := [buffer for buffer in self.buffers() if buffer.is_floating_point()]:
-            chunks = snapshot.buffers.split([buffer.numel() for buffer in floats])
-            shaped = [chunk.view(b.shape) for chunk, b in zip(chunks, floats, strict=True)]
-            torch._foreach_copy_(floats, shaped)
+            self._weights.copy_(snapshot.weights)
+        if self._floats:
+            chunks = snapshot.buffers.split([buffer.numel() for buffer in self._floats])
+            copy_each(self._floats, list(map(Tensor.view_as, chunks, self._floats)))
         if counters:
-            torch._foreach_copy_(self.counters(), counters)
+            copy_each(self._counters, counters)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Undo whatever the block does to the weights and buffers."""
+        before = [tensor.clone() for tensor in (self.weights, *self.buffers())]
+        yield
+        copy_each([self.weights, *self.buffers()], before)
 
     def export(self) -> nn.Module:
         """An ordinary module on the CPU, in eval mode, that shares nothing with this one."""
@@ -107,7 +120,56 @@ class Replica:
         return model
 
 
-def check_flat(hook: str, value: Any, like: Tensor) -> Tensor:
+class WatchfulReplica(Replica):
+    """For users' code, which may move tensors, as `weight.data = …` does, and keep attributes."""
+
+    def __init__(self, model: nn.Module, device: torch.device, packed: bool = False) -> None:
+        super().__init__(model, device, packed)
+        tensors = self.named | self._buffers
+        self._homes = []
+        for path, tensor in tensors.items():
+            layer, _, name = path.rpartition(".")
+            self._homes.append((self.model.get_submodule(layer), name, tensor, tensor.detach()))
+        parts = (*self.model.modules(), *self.model.parameters(), *self.model.buffers())
+        self._parts = {id(part): part for part in parts}
+        self._attributes = self._copied(map(_attributes, self.model.modules()))
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        for layer, name, tensor, home in self._homes:
+            now = getattr(layer, name)
+            if now is tensor and now.data_ptr() == home.data_ptr():
+                continue
+            replaced = now is not tensor and isinstance(tensor, nn.Parameter)
+            if replaced or getattr(now, "shape", None) != home.shape:
+                raise InputError(
+                    f"{type(layer).__name__}.{name} was replaced or resized in training, so it "
+                    "cannot be averaged; change its values only"
+                )
+            tensor.data = home.copy_(now)
+            setattr(layer, name, tensor)
+
+    def load(self, snapshot: Snapshot, counters: list[Tensor] | None = None) -> None:
+        """As a fresh copy of the model would be: no client sees what another left in it."""
+        super().load(snapshot, counters)
+        self._training = None
+        for parameter in self.parameters:
+            parameter.requires_grad_()
+        for (layer, _), fresh in zip(self._modes, self._copied(self._attributes), strict=True):
+            for name in _attributes(layer):
+                del vars(layer)[name]
+            vars(layer).update(fresh)
+
+    def _copied(self, attributes: Iterable[dict[str, object]]) -> list[dict[str, object]]:
+        # deepcopy takes what its memo holds as already copied.
+        return copy.deepcopy(list(attributes), dict(self._parts))
+
+
+def _attributes(layer: nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(layer).items() if name not in MODULE_FIELDS}
+
+
+def check_flat(hook: str, value: object, like: Tensor) -> Tensor:
     if not isinstance(value, Tensor) or value.shape != like.shape:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise InputError(f"`{hook}` must return a flat tensor of {like.shape[-1]:,}, not {found}")

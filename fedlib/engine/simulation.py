@@ -1,55 +1,44 @@
-"""Setting a run up: its model, its plan, and as many lanes as fit."""
+"""A whole federation in one process: both halves, the data, and as many lanes as fit."""
 
-import threading
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from fedlib.algorithms.base import FedAvg, overrides
 from fedlib.algorithms.context import Server
 from fedlib.data.federation import Federation
+from fedlib.data.preparation import Standardise, to_pixels
 from fedlib.engine import hardware, networks
-from fedlib.engine.fast.lanes import Backend
-from fedlib.engine.fast.planning import check_step_fits, new_server, probe
-from fedlib.engine.fast.stacking import Stack
-from fedlib.engine.fast.streams import Streams
+from fedlib.engine.client import ClientHalf
+from fedlib.engine.fast import planning, streams
 from fedlib.engine.fast.threads import Threads
-from fedlib.engine.feed import Draw, Feed, random_stream
-from fedlib.engine.plan import Work
+from fedlib.engine.feed import Feed
+from fedlib.engine.personal import Personal
+from fedlib.engine.plan import Plan, Resources, Setup
+from fedlib.engine.randomness import Draw, Generators, derived_seed
 from fedlib.engine.replica import Replica
-from fedlib.engine.state import Personal, State
-from fedlib.engine.step import Lane
-from fedlib.errors import Diverged, check_count, check_number
+from fedlib.engine.server import ServerHalf, new_server
+from fedlib.engine.state import State
+from fedlib.errors import InputError, check_count, check_number
 from fedlib.memory import check_memory
-from fedlib.models import Network
 from fedlib.recipe import Recipe
-
-COMPILE_FROM_STEPS = 500_000  # on a GPU, about where a faster step repays half a minute
-THREADS_FROM_BYTES = 2 * 2**20  # in a smaller step, threads only queue for the interpreter
-MEMORY_SHARE = 0.8
-
-
-@dataclass(frozen=True)
-class Resources:
-    """Where and how a run executes. None of it changes the result beyond rounding."""
-
-    device: str | torch.device | None = None
-    lanes: int | None = None
-    compile: bool | None = None
-    stacked: bool | None = None
-    spread: bool = True  # a client with most of a round's work may take several cores
-    runs_alike: int = 1  # in this process, which share what is compiled
-    keep_checkpoint: bool = False  # of a finished job
-    fresh: bool = False  # a job takes nothing from a finished run's checkpoint
-    replay: bool | None = field(default=None, kw_only=True)  # as for `train`
-    is_small: threading.Event = field(default_factory=threading.Event)  # set for a sweep to see
-    cancel: threading.Event = field(default_factory=threading.Event)
 
 
 class Simulation:
-    """A federation being trained. Use it in a `with` block, which owns the lanes."""
+    """Making one only checks the settings. A `with` block sets the run up, and owns its lanes."""
+
+    model: nn.Module
+    feed: Feed
+    personal: Personal | None
+    plan: Plan
+    needs: planning.Needs
+    lanes: Threads | streams.Streams
+    server_half: ServerHalf
+    client_half: ClientHalf
+    state: State
 
     def __init__(
         self,
@@ -57,42 +46,41 @@ class Simulation:
         algorithm: FedAvg,
         recipe: Recipe | None,
         seed: int,
-        using: Resources,
+        resources: Resources,
     ) -> None:
         check_count("seed", seed, 0)
         check_number("seed", seed, f"[0, {2**127}]")
-        if using.lanes is not None:
-            check_count("lanes", using.lanes)
-        self.federation, self.algorithm, self.recipe = (
-            federation,
-            algorithm,
-            federation.resolve(recipe),
-        )
+        if resources.lanes is not None:
+            check_count("lanes", resources.lanes)
+        if resources.replay not in (None, True, False):
+            raise InputError(f"replay must be True, False or None, not {resources.replay!r}")
+        self.federation = federation
+        self.algorithm = algorithm
+        self.recipe = federation.resolve(recipe)
         algorithm.check(self.recipe)
-        self.seed, self.using = int(seed), using
-        self.device = hardware.pick_device(using.device)
+        self.seed = int(seed)
+        self.resources = resources
+        self.device = hardware.pick_device(resources.device)
         self.sizes = federation.sizes
+        self.has_started = False
+        self.memory_is_checked = False
 
     def __enter__(self) -> "Simulation":
         with ExitStack() as stack:
             stack.enter_context(hardware.engine_settings())
-            data = self.federation.dataset
             if self.device.type == "cuda":
-                free = hardware.free_memory(self.device)
-                [stream] = stack.enter_context(hardware.own_streams(self.device, 1, leaving=1))
-                stack.enter_context(torch.cuda.stream(stream))
-                stack.callback(hardware.wait, self.device)
-                size = sum(tensor.nbytes for tensor in data.tensors)
-                check_memory("the data", size, "use a smaller image_size, or the CPU", free)
-            self.model = networks.initial_model(self.recipe, data, self.seed)
-            built_in = isinstance(self.recipe.network, Network)
-            inputs = (False, None) if built_in else networks.inputs_of(self.model, data)
-            self.feed = Feed(self.federation, self.recipe, self.device, *inputs)
+                stack.enter_context(streams.on_own_stream(self.device))
+            self.model = networks.initial_model(self.recipe, self.federation.dataset, self.seed)
+            self.feed = feed_of(self.federation, self.recipe, self.model, self.device)
             self.personal = self._personal()
-            self.backend = self._open_lanes()
-            stack.callback(self.backend.close)
-            self.state = State(new_server(self.model, self.feed))
+            setup = Setup(self.model, self.algorithm, self.feed, seed=self.seed)
+            self.plan, self.needs = planning.make_plan(setup, self.resources)
+            setup = setup._replace(plan=self.plan)
+            self.lanes = planning.open_lanes(setup, self.needs, self.resources)
+            stack.callback(self.lanes.close)
+            self._make_halves(setup)
             self._exit = stack.pop_all()
+        self.has_started = True
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -102,61 +90,77 @@ class Simulation:
     def server(self) -> Server:
         return self.state.server
 
+    def check_cancelled(self) -> None:
+        if self.resources.cancel.is_set():
+            raise KeyboardInterrupt
+
+    def cores_for(self, share: float) -> int:
+        """How many of a CPU's cores a client gets, with this share of the round's work."""
+        if not self.resources.spread or self.needs.is_small:
+            return 1
+        cores = hardware.most_lanes(self.device)
+        return cores if self.plan.as_written else max(1, int(cores * share + 0.25))
+
+    @cached_property
+    def x_test(self) -> Tensor:
+        """The test samples, which take the clients' levels of noise in turn."""
+        samples = len(self.federation.dataset.y_test)
+        return self._test_samples(np.resize(self.federation.noise_levels, samples))
+
+    @cached_property
+    def x_test_of_clients(self) -> Tensor:
+        """The test samples, each at its own client's level of noise."""
+        if self.feed.noise is None:
+            return self.x_test
+        return self._test_samples(self.federation.noise_levels[self.federation.test_owners])
+
+    def _test_samples(self, noise_levels: np.ndarray) -> Tensor:
+        x = self.federation.dataset.tensors[2].to(self.feed.x.dtype)
+        if self.feed.noise is not None:
+            x = to_pixels(x)
+            generator = torch.Generator().manual_seed(int(self.federation.seed))
+            deviation = torch.from_numpy(noise_levels).float().view(-1, *[1] * (x.ndim - 1))
+            x = x + torch.randn(x.shape, generator=generator) * deviation
+        return x.to(self.device)
+
     def _personal(self) -> Personal | None:
         if not overrides(self.algorithm, "personal"):
             return None
-        layers = networks.layers_as_called(self.model, self.feed.x_test[[0, 0]].cpu())
-        personal = Personal(
-            Replica(self.model, self.device), self.algorithm.personal(layers), layers
-        )
+        layers = networks.layers_as_called(self.model, self.federation.dataset)
+        with Generators(seed=derived_seed(self.seed, Draw.SERVER)):
+            chosen = self.algorithm.personal(layers)
+            personal = Personal(Replica(self.model, self.device), chosen, layers)
         return personal if personal.count and not self.federation.pooled else None
 
-    def _open_lanes(self) -> Backend:
-        recipe, using, on_gpu = self.recipe, self.using, self.device.type == "cuda"
-        plan, needs = probe(self.model, self.algorithm, self.feed, using.stacked)
-        cohort = recipe.cohort_size(len(self.sizes))
-        each = recipe.local_steps or recipe.local_epochs * self.sizes.mean() / recipe.batch_size
-        steps = using.runs_alike * recipe.rounds * cohort * each
-        pays = on_gpu and plan.captured and steps >= COMPILE_FROM_STEPS
-        if (pays if using.compile is None else using.compile) and not plan.guarded:
-            compiled = hardware.has_compiler(self.device)
-            plan = replace(plan, compiled=compiled, captured=plan.captured and on_gpu, stack=1)
-        if plan.captured and not on_gpu:
-            using.is_small.set()
-
-        free = MEMORY_SHARE * hardware.free_memory(self.device) - 4 * needs.upload
-        if kept := needs.client_state + (4 * self.personal.count if self.personal else 0):
-            trained = len(self.sizes)
-            if trained * kept > free / 2:
-                trained = len(np.unique([self.cohort(r + 1) for r in range(recipe.rounds)]))
-            what = f"{self.algorithm.name}'s state for {trained:,} clients"
-            remedy = "use fewer clients or rounds, a smaller model, or a stateless algorithm"
-            check_memory(what, trained * kept, remedy, free)
-            free -= trained * kept
-        self.plan = plan = replace(plan, stack=1) if needs.lane * plan.stack > free else plan
-        self.needs = needs
-        check_step_fits(lane := needs.lane * plan.stack, free)
-        light = not on_gpu and needs.step * min(plan.stack, cohort) < THREADS_FROM_BYTES
-        light &= not networks.convolves(self.model)
-        wanted = using.lanes or (1 if light else hardware.most_lanes(self.device))
-        work, count = (
-            Work(self.model, self.algorithm, self.feed, plan, self.seed),
-            int(min(wanted, free // lane)),
+    def _make_halves(self, setup: Setup) -> None:
+        sizes, names = self.sizes, self.federation.assignment[0].tolist()
+        server = new_server(self.model, self.device, self.recipe, len(sizes), self.feed.shape)
+        self.server_half = ServerHalf(
+            self.algorithm, server, names, sizes, self.personal, self.seed
         )
-        lanes = [(Stack if plan.stack > 1 else Lane)(work) for _ in range(count)]
-        # While the longest client trains, the other lanes' uploads wait their turn to be summed.
-        spare = min(free - count * lane, 2**28) // (needs.upload * plan.stack)
-        return (Streams if on_gpu else Threads)(lanes, 2 * count + int(min(spare, 256)))
+        self.client_half = ClientHalf(setup, server, self.personal)
+        self.state = State(server, self.client_half.states, self.client_half.kept)
 
-    def cohort(self, round_: int, size: int | None = None) -> np.ndarray:
-        clients = len(self.sizes)
-        rng = random_stream(self.seed, Draw.COHORT, round_)
-        return np.sort(rng.choice(clients, size or self.recipe.cohort_size(clients), replace=False))
 
-    def diverged(self, where: str) -> Diverged:
-        remedy = f"lower learning_rate={self.recipe.learning_rate}"
-        remedy += " or momentum" if self.recipe.momentum else ""
-        remedy += ", or set clip_norm" if self.recipe.clip_norm is None else ""
-        return Diverged(
-            f"{self.algorithm.name} diverged in round {self.server.round}, {where}; {remedy}"
-        )
+def feed_of(federation: Federation, recipe: Recipe, model: nn.Module, device: torch.device) -> Feed:
+    data = federation.dataset
+    if recipe.augment and not data.is_images:
+        raise InputError("augment=True crops and flips images, and this data is other numbers")
+    if device.type == "cuda":
+        size = sum(tensor.nbytes for tensor in data.tensors)
+        remedy = "use a smaller image_size, or the CPU"
+        check_memory("the data", size, remedy, hardware.free_memory(device))
+    x, y = data.tensors[:2]
+    integers, tokens = networks.inputs_of(recipe, model, data)
+    if x.dtype == torch.int64 and not integers:
+        x = x.float()
+    standardise = None
+    if recipe.standardise and not integers and not networks.normalises(model):
+        standardise = Standardise.fitted_to(x, tokens)
+    noise = None
+    if federation.noise_levels.any():
+        if integers or tokens is not None:
+            raise InputError("Noise cannot be added to tokens")
+        noise = torch.from_numpy(federation.noise_levels[federation.assignment[1]]).float()
+    rows = dict(enumerate(federation.indices))
+    return Feed(x, y, rows, data.classes, recipe, device, standardise, noise)

@@ -1,264 +1,240 @@
-"""A lane trains one client at a time on its own replica. The local step is written here, once."""
+"""A worker trains one client at a time on its own replica. This is the plain local step."""
 
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedlib.algorithms.base import overrides
-from fedlib.algorithms.context import Client, Server, Tensors, Terms
+from fedlib.algorithms.context import Client, Snapshot, Terms
 from fedlib.data.preparation import to_pixels
-from fedlib.engine import hardware
-from fedlib.engine.fast.graphs import Graphs
-from fedlib.engine.fast.internals import SafeConvolutions
-from fedlib.engine.fast.tapes import Tapes
-from fedlib.engine.feed import Draw, torch_seed
-from fedlib.engine.optimisers import optimiser_of, update
-from fedlib.engine.plan import Work
-from fedlib.engine.replica import Replica, Snapshot, check_flat
-from fedlib.errors import InputError
-from fedlib.runs.model import logits_in
+from fedlib.engine.fast.convolutions import SafeConvolutions
+from fedlib.engine.fast.internals import copy_each, zero_each
+from fedlib.engine.feed import Batches
+from fedlib.engine.networks import logits_in
+from fedlib.engine.optimisers import Optimiser
+from fedlib.engine.plan import Setup
+from fedlib.engine.randomness import (
+    GLOBAL_GENERATORS,
+    Draw,
+    Generators,
+    derived_seed,
+    random_stream,
+)
+from fedlib.engine.replica import Replica, WatchfulReplica, check_flat, slices_of
 
-Drawn = tuple[np.ndarray, list[int]]  # a client's samples, and the sizes of their batches
+Result = TypeVar("Result")
+# Work that pauses after each step, so that one thread can drive many workers on a GPU.
+Steps = Generator[None, None, Result]
+NOTHING = nullcontext()
 
 
-class Upload(NamedTuple):
+class Trained(NamedTuple):
     model: Snapshot
     counters: list[Tensor]
-    extras: Tensors
-    loss: Tensor  # NaN if any weight is
+    loss: Tensor  # NaN if any weight is not finite
+    terms: Terms  # as the steps left them
 
 
-def kind_of(terms: Terms) -> tuple:
-    """What two clients' terms must share for one recorded step to serve both."""
-
-    def form(value: Any) -> Any:
-        if isinstance(value, slice):
-            return value.start, value.stop, value.step
-        return (value.shape, value.dtype) if isinstance(value, Tensor | np.ndarray) else type(value)
-
-    return tuple((name, form(value)) for name, value in terms.items())
+Finish = Callable[[Client, Trained], None]
 
 
-class Lane:
-    def __init__(self, work: Work) -> None:
-        self.template, self.algorithm, self.feed, self.plan, self.seed = work
-        self.device, self.recipe = self.feed.device, self.feed.recipe
-        self.replica = self.new_replica()
+class Worker:
+    def __init__(self, setup: Setup) -> None:
+        self.template, self.algorithm, self.feed, self.plan, self.seed = setup
+        self.device = self.feed.device
+        self.recipe = self.feed.recipe
+        self.unwraps = self.plan.wrapped and not self.plan.own_step
+        self.replica = self._new_replica()
+        self.frozen: dict[str, Replica] = {}  # the models among the terms
+        self.terms: Terms = {}
+        self.generators = Generators(self.device, host=self.plan.own_code)
+        self.seeded: AbstractContextManager = self.generators if self.plan.random else NOTHING
+
         weights = self.replica.weights
+        self.spans = list(slices_of(self.replica.named).values())
         self.gradients: list[tuple[Tensor, list[Tensor]]] = []  # one for each backward() of a step
-        self.optimiser = optimiser_of(self.recipe)
-        self.optimiser_state = self.optimiser.state_for(weights)
-        self.rate, self.total_loss = weights.new_zeros(()), weights.new_zeros(())
-        self.generator = torch.Generator(self.device)
-        self.graphs: Graphs | Tapes | None = None
-        if self.plan.captured:
-            self.graphs = Graphs(self.generator) if weights.is_cuda else Tapes(self.randomness)
-        self.loss: Callable[..., Any] = self.algorithm.loss
-        self.update: Callable[..., Any] = update
+        self.optimiser = Optimiser.of(self.recipe)
+        self.optimiser_state = self.optimiser.state_for(weights, may_skip=self.plan.as_written)
+        self.rate = weights.new_zeros(())
+        self.total_loss = weights.new_zeros(())
+        self.correct = self.algorithm.correct if overrides(self.algorithm, "correct") else None
+        self.loss: Callable[..., Tensor] = self.algorithm.loss
+        self.update: Callable[..., None] = self.optimiser.update
         if self.plan.compiled:
             self.loss = torch.compile(self.loss, dynamic=False)
-            self.update = torch.compile(update, dynamic=False)
-        self.correct = self.algorithm.correct if overrides(self.algorithm, "correct") else None
-        self.begins = overrides(self.algorithm, "begin")
-        self.finishes = overrides(self.algorithm, "finish")
-        self.terms: Terms = {}
-        self.slots: dict[Hashable, Any] = {}
+            self.update = torch.compile(self.update, dynamic=False)
         self.stopped = False
 
-    def new_replica(self) -> Replica:
-        replica, classes = Replica(self.template, self.device, self.plan.packed), self.feed.classes
-        if self.plan.unwrap:
-            replica.model.register_forward_hook(lambda _, __, output: logits_in(output, classes))
-        return replica
-
     def groups(self, clients: list[int]) -> list[list[int]]:
-        """The clients, in the lots that `training` takes at once."""
+        """The clients, in the lots that `train` takes at once."""
         return [[client] for client in clients]
 
-    def training(
-        self, clients: list[Client], server: Server
-    ) -> Generator[None, None, list[Upload]]:
-        """Train the clients, pausing after each step so that one thread can drive many lanes."""
-        uploads = []
+    def train(self, clients: list[Client], round_: int, finish: Finish) -> Steps[None]:
         for client in clients:
-            terms = self.begin(client, server)
-            uploads.append(
-                (yield from self.alone(client, server, terms, self.draw(client, server)))
-            )
-        return uploads
+            self.start(client, round_)
+            self.terms = {name: self.placed(name, term) for name, term in client.terms.items()}
+            table, sizes = self.batches_of(client, round_)
+            for batch in self.feed.to_device(table).split_with_sizes(sizes):
+                if self.stopped:
+                    raise KeyboardInterrupt
+                self.take_step(batch)
+                yield
+            model = self.replica.snapshot()
+            loss = self.total_loss / len(table) + 0 * model.weights.sum()
+            finish(client, Trained(model, self.replica.counters(), loss, self.terms))
 
-    def seed_for(self, client: Client, server: Server) -> None:
-        if self.plan.random or self.feed.noisy:
-            self.generator.manual_seed(torch_seed(self.seed, Draw.STEP, server.round, client.index))
-
-    def begin(self, client: Client, server: Server) -> Terms:
-        self.seed_for(client, server)
-        if not self.begins:
-            return {}
-        with self.randomness():
-            terms = self.algorithm.begin(client, server)
-        if not isinstance(terms, dict):
-            raise InputError(f"`begin` must return a dict of terms, not {type(terms).__name__}")
-        return terms
-
-    def draw(self, client: Client, server: Server) -> Drawn:
-        return self.feed.draw(
-            self.seed, server.round, client.index, client.steps, self.plan.lone_ok
-        )
-
-    def alone(
-        self, client: Client, server: Server, terms: Terms, drawn: Drawn
-    ) -> Generator[None, None, Upload]:
+    def start(self, client: Client, round_: int) -> None:
         self.replica.load(client.start, client.counters)
         self.replica.train(True)
-        torch._foreach_zero_([self.total_loss, *self.optimiser_state])
-        self.rate.fill_(self.recipe.rate(server.round))
-        kind = self._hold(terms)
-        for batch in self.feed.batches(*drawn):
-            self.take(self.step, batch, kind)
-            yield
-        trained, counters = self.replica.snapshot(), [c.clone() for c in self.replica.counters()]
-        extras = self.finish(client, trained, server, self.terms)
-        loss = self.total_loss / len(drawn[0]) + 0 * trained.weights.sum()
-        return Upload(trained, counters, extras, loss)
+        zero_each([self.total_loss, *self.optimiser_state])
+        self.rate.fill_(self.recipe.rate(round_))
+        if self.plan.random or self.feed.noise is not None:
+            self.generators.seed(derived_seed(self.seed, Draw.STEP, round_, client.index))
 
-    def take(self, step: Callable[[Tensor], None], batch: Tensor, kind: Hashable) -> None:
-        if self.stopped:
-            raise KeyboardInterrupt
-        if self.graphs:
-            self.graphs.run(step, batch, kind)
-        else:
-            step(batch)
+    def batches_of(self, client: Client, round_: int) -> Batches:
+        rng = random_stream(self.seed, Draw.BATCHES, round_, client.index)
+        return self.feed.draw(rng, client.index, client.steps, self.plan.least_batch)
 
-    def finish(self, client: Client, trained: Snapshot, server: Server, terms: Terms) -> Tensors:
-        if not client.state and not self.finishes:
-            return {}
-        vars(client)["terms"] = terms
-        hardware.share(client.state.values())
-        with self.randomness():
-            extras = self.algorithm.finish(client, trained, server)
-        # The terms lie in this lane's memory, which its next client overwrites.
-        lent = {t.untyped_storage().data_ptr() for t in terms.values() if isinstance(t, Tensor)}
+    def placed(self, name: str, term: Any) -> Any:
+        """A term as the steps get it: a frozen model, or a tensor that they may change."""
+        if isinstance(term, Snapshot):
+            if name not in self.frozen:
+                self.frozen[name] = self._new_replica()
+            self.frozen[name].load(term)
+            return self.frozen[name].model.eval().requires_grad_(False)
+        if term is None or isinstance(term, slice | str):
+            return term
+        return self.own_copy(name, torch.as_tensor(term))
 
-        def keep(value: Any) -> Tensor:
-            tensor = torch.as_tensor(value, device=self.device).detach()
-            return tensor.clone() if tensor.untyped_storage().data_ptr() in lent else tensor
+    def own_copy(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.device, copy=True).requires_grad_(tensor.requires_grad)
 
-        client.state = {name: keep(value) for name, value in client.state.items()}
-        return {name: keep(value) for name, value in (extras or {}).items()}
-
-    def _hold(self, terms: Terms) -> Hashable:
-        """Copy the terms to addresses that never change, where a recorded step can read them."""
-        self.terms, kind = {}, kind_of(terms)
-        for key, (name, value) in zip(kind, terms.items(), strict=True):
-            if isinstance(value, slice):
-                self.terms[name] = value
-            elif isinstance(value, Snapshot):
-                self.frozen(key).load(value)
-                self.terms[name] = self.frozen(key).model
-            else:
-                if key not in self.slots:
-                    self.slots[key] = torch.empty_like(torch.as_tensor(value), device=self.device)
-                slot, number = self.slots[key], isinstance(value, int | float)
-                self.terms[name] = (
-                    slot.fill_(value) if number else slot.copy_(torch.as_tensor(value))
-                )
-        return kind
-
-    def frozen(self, key: Hashable) -> Replica:
-        if key not in self.slots:
-            self.slots[key] = self.new_replica()
-            self.slots[key].model.eval().requires_grad_(False)
-        return self.slots[key]
+    def take_step(self, batch: Tensor) -> None:
+        compiling = GLOBAL_GENERATORS if self.plan.compiled else NOTHING
+        # Only code that nobody vouches for may draw in its backward pass, as checkpointing does.
+        with compiling, self.seeded if self.plan.as_written else NOTHING, self.guard():
+            self.step(batch)
 
     def step(self, batch: Tensor) -> None:
-        # Compiling is not thread-safe. A replayed step never comes here, so does not wait.
-        with hardware.turn if self.plan.compiled else nullcontext(), self.guard():
-            self._step(batch)
-
-    def _step(self, batch: Tensor) -> None:
-        algorithm, replica, terms = self.algorithm, self.replica, self.terms
-        x, y = self.feed.read(batch)
-        with self.randomness():
-            if self.feed.noisy:
-                own = None if self.plan.random else self.generator
-                noise = torch.randn(x.numel(), generator=own, device=self.device)
-                x.addcmul_(
-                    noise.as_strided(x.shape, x.stride()), self.feed.noise_levels[batch[:, 0]]
-                )
-            x = self.prepare(algorithm.transform(x, terms))
-        # Each other size of batch would be compiled again.
-        objective = self.loss if len(batch) == self.recipe.batch_size else algorithm.loss
+        x, y = self._read(batch)
         losses: list[Tensor] = []
+        unused = set(range(len(self.spans)))
 
         def backward() -> Tensor:
-            if len(losses) == len(self.gradients):
-                flat = torch.empty_like(replica.weights)
-                self.gradients.append((flat, replica.views(flat)))
-            flat, views = self.gradients[len(losses)]
-            with self.randomness(), self.autocast():
-                loss = objective(replica.model, x, y, terms)
-            parts = torch.autograd.grad(loss, replica.parameters, materialize_grads=True)
-            with torch.no_grad():
-                torch._foreach_copy_(views, [p.to_dense() if p.is_sparse else p for p in parts])
+            with self.seeded, self.autocast():
+                loss = self._loss_of(x, y)
+            flat, reached = self._gradient_of(loss, len(losses))
             losses.append(loss.detach())
+            unused.difference_update(reached)
             return flat
 
-        with self.randomness() if overrides(algorithm, "gradient") else nullcontext():
-            gradient = check_flat(
-                "gradient", algorithm.gradient(replica, backward), replica.weights
-            )
-        with self.randomness():
-            settings = (self.correct, self.optimiser, self.recipe.clip_norm)
-            self.update(
-                *settings, gradient, replica.weights, self.optimiser_state, self.rate, terms
-            )
-        self.total_loss.add_(losses[0], alpha=len(batch))
+        with self.seeded if overrides(self.algorithm, "gradient") else NOTHING:
+            gradient = self.algorithm.gradient(self.replica, backward)
+        weights = self.replica.weights
+        gradient = check_flat("gradient", gradient, weights)
+        spans = [self.spans[index] for index in sorted(unused)]
+        with self.seeded if self.correct else NOTHING:
+            state = self.optimiser_state
+            self.update(weights, gradient, state, self.rate, self.correct, self.terms, spans)
+        if losses:
+            self.total_loss.add_(losses[0].reshape(()), alpha=len(batch))
 
-    def prepare(self, x: Tensor) -> Tensor:
-        if self.feed.standardise is not None:
-            x = self.feed.standardise.forward(x)
-        last = self.plan.channels_last and x.ndim == 4
-        return x.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+    def _read(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        x, y = self.feed.read(batch)
+        with self.seeded:
+            if self.feed.noise is not None:
+                generator = None if self.plan.random else self.generators.on_device
+                normal = torch.randn(x.numel(), generator=generator, device=self.device)
+                self.feed.add_noise(x, batch, normal)
+            x = self.algorithm.transform(x.contiguous() if self.plan.own_step else x, self.terms)
+        return self.as_input(x), y
 
-    def autocast(self) -> AbstractContextManager:
-        return (
-            torch.autocast(self.device.type, torch.bfloat16, True, False)
-            if self.plan.mixed
-            else nullcontext()
-        )
+    def _loss_of(self, x: Tensor, y: Tensor) -> Tensor:
+        # Each other size of batch would be compiled again.
+        loss = self.loss if len(x) == self.recipe.batch_size else self.algorithm.loss
+        try:
+            return loss(self.replica.model, x, y, self.terms)
+        except (TypeError, AttributeError):
+            if self.unwraps or not self.plan.wrapped:
+                raise
+        # A user's loss may take the model's whole output. This one expects logits alone.
+        self.unwraps = True
+        for replica in (self.replica, *self.frozen.values()):
+            self._give_logits(replica.model)
+        return self._loss_of(x, y)
 
-    def randomness(self) -> AbstractContextManager:
-        return hardware.drawing_from(self.generator) if self.plan.random else nullcontext()
-
-    def guard(self) -> AbstractContextManager:
-        return SafeConvolutions() if self.plan.guarded else nullcontext()
+    def _gradient_of(self, loss: Tensor, call: int) -> tuple[Tensor, list[int]]:
+        """The flat gradient, and the places of the parameters that the loss reached."""
+        if call == len(self.gradients):
+            flat = self.rate.new_empty(self.spans[-1].stop)
+            self.gradients.append((flat, self.replica.views(flat)))
+        flat, views = self.gradients[call]
+        parameters = self.replica.parameters
+        live = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
+        found = torch.autograd.grad(loss, [parameters[place] for place in live], allow_unused=True)
+        parts = {place: part for place, part in zip(live, found, strict=True) if part is not None}
+        with torch.no_grad():
+            if len(parts) < len(views):
+                flat.zero_()
+            dense = [part.to_dense() if part.is_sparse else part for part in parts.values()]
+            copy_each([views[place] for place in parts], dense)
+        return flat, list(parts)
 
     @torch.no_grad()
     def logits(
-        self, models: Snapshot, counters: list[Tensor], transform: nn.Module | None, x: list[Tensor]
+        self, models: Snapshot, counters: list[Tensor], transform: nn.Module | None, x: Tensor
     ) -> Tensor:
-        """Models × samples × classes, for models that each have a row, on these batches."""
-        self.replica.train(False)
+        """Models × samples × classes, for models that each have a row."""
         found = []
-        for model in zip(*models, strict=True):
-            self.replica.load(Snapshot(*model), counters)
-            for batch in x:
-                batch = self.test_input(batch, transform)
-                self.generator.manual_seed(0)
-                drawing = (
-                    hardware.drawing_from(self.generator)
-                    if self.plan.random_eval
-                    else nullcontext()
-                )
-                with drawing, self.autocast(), self.guard():
-                    found.append(logits_in(self.replica.model(batch), self.feed.classes).float())
+        for weights, buffers in zip(*models, strict=True):
+            self.replica.load(Snapshot(weights, buffers), counters)
+            self.replica.train(False)
+            found += [self._logits_of(b, transform) for b in x.split(self.plan.scoring_batch)]
         return torch.cat(found).view(len(models.weights), -1, self.feed.classes)
+
+    def _logits_of(self, batch: Tensor, transform: nn.Module | None) -> Tensor:
+        if self.plan.random_eval:
+            self.generators.seed(0)
+        with self.generators if self.plan.random_eval else NOTHING:
+            x = self.test_input(batch, transform)
+            with self.autocast(), self.guard():
+                return logits_in(self.replica.model(x), self.feed.classes).float()
 
     def test_input(self, x: Tensor, transform: nn.Module | None) -> Tensor:
         x = to_pixels(x) if x.dtype == torch.uint8 else x.clone()
-        return self.prepare(transform(x) if transform else x)
+        return self.as_input(transform(x) if transform else x)
+
+    def as_input(self, x: Tensor) -> Tensor:
+        x = self.feed.scaled(x)
+        if self.plan.channels_last and x.ndim == 4:
+            return x.contiguous(memory_format=torch.channels_last)
+        return x.contiguous()
+
+    def autocast(self) -> AbstractContextManager:
+        if not self.plan.mixed:
+            return NOTHING
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def guard(self) -> AbstractContextManager:
+        return SafeConvolutions() if self.plan.guarded else NOTHING
+
+    def close(self) -> None:
+        """Free whatever must not wait for the garbage collector."""
+
+    def _new_replica(self) -> Replica:
+        kind = WatchfulReplica if self.plan.own_code else Replica
+        replica = kind(self.template, self.device, self.plan.packed)
+        if self.unwraps or self.plan.own_step and not self.plan.wrapped:
+            self._give_logits(replica.model)
+        return replica
+
+    def _give_logits(self, model: nn.Module) -> None:
+        model.register_forward_hook(partial(_float_logits, self.feed.classes))
+
+
+def _float_logits(classes: int, model: nn.Module, inputs: object, output: object) -> Tensor:
+    return logits_in(output, classes).float()

@@ -22,7 +22,7 @@ def baselines(run: Run, **options: Any) -> pd.DataFrame:
     `gain` from joining. Each has `_low` and `_high`: its 95% interval, from how few those samples
     are. The `options` go to `train`.
     """
-    federation, recipe = run.federation, run.federation.resolve(run.recipe)
+    federation, recipe = run.federation, run.recipe
     # As many steps as all the clients take between them.
     steps = recipe.local_steps and recipe.local_steps * len(federation.sizes)
     everyone = dataclasses.replace(recipe, participation=1)

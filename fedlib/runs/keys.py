@@ -1,18 +1,24 @@
 """The names under which a run's record and its checkpoints are found."""
 
+import copy
 import dataclasses
-import dis
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
-from fedlib.algorithms.base import FedAvg, overrides
+from fedlib.algorithms import FedAvg, FedPer
+from fedlib.algorithms.authorship import is_built_in
+from fedlib.algorithms.base import overrides
+from fedlib.algorithms.personal import is_weight_layer
 from fedlib.data import sources
+from fedlib.data.dataset import Dataset
 from fedlib.data.federation import Federation
-from fedlib.engine import REVISION
-from fedlib.engine.networks import initial_model
+from fedlib.engine import REVISION, hardware, networks
+from fedlib.engine.fast.convolutions import SafeConvolutions
+from fedlib.engine.randomness import Generators
 from fedlib.models import Network
 from fedlib.recipe import Recipe
 from fedlib.store.identity import describe, digest
@@ -25,9 +31,9 @@ def specification(
 ) -> Specification:
     """Everything that decides a run's result, but for the bytes of built-in data."""
     recipe = federation.resolve(recipe)
-    # A user's model is known by what it builds, wherever its code and weights came from.
-    own = not isinstance(recipe.network, Network)
-    model = initial_model(recipe, federation.dataset, seed) if own else recipe.network
+    model = recipe.network
+    if not isinstance(model, Network):  # known by what it builds, wherever that came from
+        model = networks.initial_model(recipe, federation.dataset, seed)
     metric = "auto" if recipe.metric == "accuracy" else recipe.metric
     whole = {
         "revision": [REVISION, algorithm.revision],
@@ -36,39 +42,23 @@ def specification(
         "recipe": describe(dataclasses.replace(recipe, model=model, metric=metric)),
         "seed": describe(seed),
     }
-    # Each of these revisions is of the runs that it touches, and of no others.
+    if by_client or overrides(algorithm, "personal"):
+        built_in = sources.is_built_in(federation.data)
+        whole["test clients"] = built_in or describe(federation.test_owners)
+    # Each of these marks the runs whose results differ from an earlier release's, and no others.
     if recipe.standardise and _holds_numbers(federation) and federation.source.needs_scaling:
         whole["scaled"] = True
-    if _relies_on_revised_hooks(algorithm):
-        whole["hooks"] = 2
-    if by_client or overrides(algorithm, "personal"):
-        whole["test clients"] = sources.is_built_in(federation.data) or describe(
-            federation.test_owners
-        )
+    if not is_built_in(algorithm):
+        whole["hooks"] = 3
+    if isinstance(model, nn.Module) and _needs_plain_steps(model, federation.dataset):
+        whole["layers"] = 2
+    if isinstance(algorithm, FedPer) and _keeps_a_norm(algorithm, model, federation):
+        whole["personal"] = 2
     return whole
 
 
-def _holds_numbers(federation: Federation) -> bool:
-    return not sources.is_built_in(federation.data) and federation.source.x_train.dtype != np.uint8
-
-
-def _relies_on_revised_hooks(algorithm: FedAvg) -> bool:
-    """Whether its own code does something that once had no effect, or a wrong one."""
-    for hook in ("begin", "loss", "gradient", "correct", "aggregate"):
-        function = getattr(algorithm, hook)
-        if not hasattr(function, "__code__") or str(function.__module__).startswith("fedlib."):
-            continue
-        for before, step in itertools.pairwise(dis.get_instructions(function)):
-            sets = step.opname == "STORE_ATTR" and step.argval in ("steps", "buffers")
-            returns = step.opname == "RETURN_VALUE" and before.argrepr != "None"
-            flattens = hook == "loss" and "parameters" in step.argrepr
-            if hook == "gradient" or sets or flattens or hook == "correct" and returns:
-                return True
-    return False
-
-
 def synonyms(whole: Specification, federation: Federation) -> list[Specification]:
-    """With those under which the same work was stored before `standardise` scaled numbers."""
+    """Format 1 never scaled numbers, so its runs with `standardise` equal those without."""
     if whole["recipe"]["standardise"] or not _holds_numbers(federation):
         return [whole]
     return [whole, whole | {"recipe": whole["recipe"] | {"standardise": True}}]
@@ -79,9 +69,39 @@ def run_keys(federation: Federation, algorithm: FedAvg, recipe: Recipe, seed: in
     whole = specification(federation, algorithm, recipe, seed)
     if whole["recipe"].get("metric") != "auc":  # a history has both accuracies
         whole["recipe"].pop("metric", None)
-    for rounds in range(
-        recipe.rounds, 0 if recipe.schedule == "constant" else recipe.rounds - 1, -1
-    ):
+    longest = whole["recipe"]["rounds"]
+    # A schedule depends on the number of rounds, and so may a user's hooks.
+    extends = recipe.schedule == "constant" and is_built_in(algorithm)
+    for rounds in range(longest, 0, -1) if extends else [longest]:
         for same in synonyms(whole, federation):
             work = digest(same | {"recipe": same["recipe"] | {"rounds": rounds}})
             yield f"{work}-{federation.source.digest[:8]}"
+
+
+def _holds_numbers(federation: Federation) -> bool:
+    return not sources.is_built_in(federation.data) and federation.source.x_train.dtype != np.uint8
+
+
+def _needs_plain_steps(model: nn.Module, data: Dataset) -> bool:
+    """Whether it pads an embedding, normalises its input, or leaves a parameter unused or moved."""
+    pads = any(getattr(layer, "padding_idx", None) is not None for layer in model.modules())
+    if pads or networks.normalises(model):
+        return True
+    with hardware.engine_settings(), Generators():
+        twin = copy.deepcopy(model)
+        trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
+        homes = [parameter.detach() for parameter in trained]
+        logits = networks.logits_in(
+            networks.run_on(twin, data.tensors[0][[0, -1]])[0], data.classes
+        )
+        with SafeConvolutions():
+            gradients = torch.autograd.grad(logits.sum(), trained, allow_unused=True)
+    moved = any(p.data_ptr() != home.data_ptr() for p, home in zip(trained, homes, strict=True))
+    return moved or any(gradient is None for gradient in gradients)
+
+
+def _keeps_a_norm(algorithm: FedPer, model: nn.Module | Network, federation: Federation) -> bool:
+    if isinstance(model, Network):
+        return algorithm.layers > 1 and bool(model.norm or model.name.startswith("resnet"))
+    layers = networks.layers_as_called(model, federation.dataset)
+    return not all(is_weight_layer(layers[name]) for name in FedPer.personal(algorithm, layers))

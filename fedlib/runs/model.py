@@ -16,26 +16,8 @@ from fedlib.data.names import files_under
 from fedlib.data.preparation import Numbers, Preparation, to_pixels
 from fedlib.data.tables.cells import look_up
 from fedlib.data.tables.columns import Encoded, Table
+from fedlib.engine.networks import logits_in
 from fedlib.errors import InputError, check_choice
-
-
-def logits_in(output: Any, classes: int) -> Tensor:
-    """A model's output itself, its `logits`, or the first of its parts with a column a class."""
-    if isinstance(output, Tensor):
-        return output
-    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    for part in [named] if named is not None else parts_of(output):
-        if part.ndim == 2 and part.shape[1] == classes:
-            return part
-    raise InputError(f"the model's {type(output).__name__} holds no logits for {classes} classes")
-
-
-def parts_of(output: Any) -> list[Tensor]:
-    if not isinstance(output, tuple | list):
-        output = (
-            output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-        ).values()
-    return [part for part in output if isinstance(part, Tensor)]
 
 
 class Model(nn.Sequential):

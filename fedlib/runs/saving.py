@@ -1,10 +1,12 @@
 """A finished run as a folder: model.pt, history.csv, history.png, clients.csv and run.json."""
 
+import copy
 import hashlib
 import io
 import json
 import os
 import pickle
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,8 @@ from fedlib.algorithms.harmofl import SetAmplitude
 from fedlib.data import preparation
 from fedlib.data.preparation import Images, Numbers, Standardise
 from fedlib.display import as_csv
-from fedlib.engine import hardware
+from fedlib.engine import hardware, networks
+from fedlib.engine.randomness import Generators
 from fedlib.errors import InputError
 from fedlib.models import BY_NAME, Network
 from fedlib.runs import keys
@@ -85,7 +88,7 @@ def _signature(model: Model, shape: tuple[int, ...]) -> list[float]:
     with (
         hardware.engine_settings(),
         torch.no_grad(),
-        hardware.drawing_from(torch.Generator().manual_seed(0)),
+        Generators(),
     ):
         return model(x.long() if model.integers else x).nan_to_num()[:, :16].flatten().tolist()
 
@@ -97,7 +100,7 @@ def save(run: Run, folder: str | os.PathLike) -> None:
     folder, data, model = Path(folder), run.federation.dataset, run.model
     work = (run.federation, run.algorithm, run.recipe, run.seed)
     check_free(folder, work)
-    state, recipe = model.state_dict(), run.federation.resolve(run.recipe)
+    state, recipe = model.state_dict(), run.recipe
     unlisted = {name: buffer for name, buffer in model.named_buffers() if name not in state}
     files = {name: io.BytesIO() for name in FILES[1:5]}
     torch.save(state, files["model.pt"])
@@ -122,6 +125,7 @@ def save(run: Run, folder: str | os.PathLike) -> None:
         "inputs": preparation.to_json(model.preparation),
         "integers": model.integers,
         "preparations": [n for n, kind in STEPS.items() if kind in map(type, model)],
+        "own_transform": len(model) > 1 and type(model[0]) not in STEPS.values(),
         "signature": _signature(model, data.shape),
         "digests": {n: _digest(f.getvalue()) for n, f in files.items() if n.endswith(".pt")},
     }
@@ -132,10 +136,46 @@ def save(run: Run, folder: str | os.PathLike) -> None:
             draft.flush()
 
 
-def load_model(folder: str | os.PathLike, network: nn.Module | None = None) -> Model:
-    """A saved run's model. One of your own needs a `network` to load the weights into."""
+def load_model(
+    folder: str | os.PathLike,
+    network: nn.Module | Callable[..., nn.Module] | None = None,
+    transform: nn.Module | None = None,
+) -> Model:
+    """A saved run's model.
+
+    One of your own needs its `network`, as the recipe had it, to load the weights into. If your
+    algorithm has a `test_transform`, give a module of that kind as `transform`.
+    """
     folder = Path(folder)
     about = read_about(folder)
+    state = _read_weights(folder, about)
+    if about.get("own_transform") and transform is None:
+        raise InputError(f"{folder} was trained with your test_transform: give it as `transform`")
+    steps = [] if transform is None else [copy.deepcopy(transform)]
+    for step in about["preparations"]:
+        prefix = f"{len(steps)}."
+        own = {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
+        steps.append(STEPS[step](**own))
+    model = Model(*steps, _empty_network(folder, about, network)).cpu().eval()
+    model.class_names = tuple(about["class_names"])
+    model.integers = about.get("integers", False)
+    model.preparation = preparation.from_json(about["inputs"])
+    try:
+        model.load_state_dict(state)
+        if "extras.pt" in about.get("digests", ()):
+            _load_extras(model, folder / "extras.pt")
+    except (RuntimeError, AttributeError) as error:
+        name = about["recipe"]["model"]
+        raise InputError(f"this network is not the {name} of {folder}: {error}") from error
+    if expected := about.get("signature"):
+        tolerance = 2e-3 * np.abs(expected).max() + 1e-5
+        if not np.allclose(_signature(model, tuple(about["shape"])), expected, 0, tolerance):
+            raise InputError(f"this network takes {folder}'s weights, but computes something else")
+    return model
+
+
+def _read_weights(folder: Path, about: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The state dict. A run of format 1 is migrated, with what is known `about` it."""
     if not is_whole(folder, about):
         raise InputError(
             f"{folder}'s weights are missing, or not those that were saved with its run.json"
@@ -144,39 +184,29 @@ def load_model(folder: str | os.PathLike, network: nn.Module | None = None) -> M
         state = torch.load(folder / "model.pt", weights_only=True, map_location="cpu")
     except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise InputError(f"{folder / 'model.pt'} is damaged") from error
-    shape, name = tuple(about["shape"]), about["recipe"]["model"]
-    if network is None:
-        if not about.get("built_in", name.partition(":")[0] in BY_NAME):
-            raise InputError(
-                f"{folder} was trained with your model {name}: give load_model its `network`"
-            )
-        with hardware.engine_settings(), hardware.drawing_from(torch.Generator()):
-            network = Network.parse(name).build(len(about["class_names"]), shape)
-    if about["format"] == 1:
-        state = state if about["preparations"] else {f"0.{key}": t for key, t in state.items()}
-        inputs = Images(shape, (shape[1], shape[2])) if len(shape) == 3 else Numbers(shape)
-        about["inputs"] = preparation.to_json(inputs)
-    steps = [
-        STEPS[step](
-            **{key.split(".")[1]: t for key, t in state.items() if key.startswith(f"{index}.")}
-        )
-        for index, step in enumerate(about["preparations"])
-    ]
-    model = Model(*steps, network).eval()
-    model.class_names, model.integers = tuple(about["class_names"]), about.get("integers", False)
-    model.preparation = preparation.from_json(about["inputs"])
-    try:
-        model.load_state_dict(state)
-        if "extras.pt" in about.get("digests", ()):
-            extras = torch.load(folder / "extras.pt", weights_only=True, map_location="cpu")
-            model.personal = extras["personal"]
-            for key, buffer in extras["buffers"].items():
-                setattr(model.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2], buffer)
-    except (RuntimeError, AttributeError) as error:
-        raise InputError(f"this network is not the {name} of {folder}: {error}") from error
-    expected = np.array(about.get("signature", []))
-    if len(expected) and not np.allclose(
-        _signature(model, shape), expected, 0, 2e-3 * abs(expected).max() + 1e-5
-    ):
-        raise InputError(f"this network takes {folder}'s weights, but computes something else")
-    return model
+    if about["format"] > 1:
+        return state
+    shape = tuple(about["shape"])
+    inputs = Images(shape, (shape[1], shape[2])) if len(shape) == 3 else Numbers(shape)
+    about["inputs"] = preparation.to_json(inputs)
+    return state if about["preparations"] else {f"0.{key}": t for key, t in state.items()}
+
+
+def _empty_network(
+    folder: Path, about: dict[str, Any], given: nn.Module | Callable[..., nn.Module] | None
+) -> nn.Module:
+    name, classes = about["recipe"]["model"], len(about["class_names"])
+    if given is None and not about.get("built_in", name.partition(":")[0] in BY_NAME):
+        raise InputError(f"{folder} was trained with your model {name}: give its `network`")
+    with hardware.engine_settings(), Generators():
+        if given is None:
+            return Network.parse(name).build(classes, tuple(about["shape"]))
+        return networks.own_model(given, classes)
+
+
+def _load_extras(model: Model, path: Path) -> None:
+    extras = torch.load(path, weights_only=True, map_location="cpu")
+    model.personal = extras["personal"]
+    for key, buffer in extras["buffers"].items():
+        layer, _, name = key.rpartition(".")
+        setattr(model.get_submodule(layer), name, buffer)

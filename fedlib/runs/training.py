@@ -1,8 +1,7 @@
-"""The round loop, `train`, and the run that it returns."""
+"""`train`, and the run that it returns."""
 
-import math
+import copy
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,30 +13,30 @@ import torch
 from fedlib import algorithms, metrics
 from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
-from fedlib.display import NamedTable, as_html, bar
-from fedlib.engine import rounds, scoring
+from fedlib.display import NamedTable, as_html
+from fedlib.engine import scoring
+from fedlib.engine.fast import trust
+from fedlib.engine.plan import Resources
 from fedlib.engine.replica import Replica
-from fedlib.engine.simulation import Resources, Simulation
+from fedlib.engine.simulation import Simulation
 from fedlib.recipe import Recipe
-from fedlib.runs import keys
+from fedlib.runs import keys, loop
 from fedlib.runs.model import Model
-from fedlib.store import checkpoints
 from fedlib.store.files import check_writable
-
-SAVING_SHARE = 0.1  # of the time, at most
-UNSCORED = ("round", "train_loss", "seconds")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
     """A finished run.
 
+    recipe: as it was trained, with what the data decided filled in.
     history: a row a round, with the test `accuracy`, `balanced_accuracy` and `loss` (and `auc`
         where that is the metric), and the `train_loss`.
     clients: a row a client, with its sizes and the same metrics on its own test samples.
     model: what was scored, on the CPU in eval mode; `model[-1]` is the network itself.
     seconds: each round's training time.
     tested, answers: the test samples that have a client, and their log-probabilities.
+    unvouched: the classes that made it run step by step, since nobody vouched for them.
     """
 
     federation: Federation
@@ -50,10 +49,11 @@ class Run:
     clients: pd.DataFrame
     tested: np.ndarray
     answers: np.ndarray
+    unvouched: tuple[str, ...] = ()
 
     @property
     def metric(self) -> str:
-        return self.federation.resolve(self.recipe).metric
+        return self.recipe.metric
 
     @property
     def score(self) -> float:
@@ -66,9 +66,8 @@ class Run:
         data = self.federation.dataset
         pairs = data.y_test[self.tested] * data.classes + self.answers.argmax(1)
         counts = np.bincount(pairs, minlength=data.classes**2).reshape(data.classes, -1)
-        return NamedTable(
-            counts, *(pd.Index(data.class_names, name=n) for n in ("truth", "answer"))
-        )
+        truth, answer = (pd.Index(data.class_names, name=name) for name in ("truth", "answer"))
+        return NamedTable(counts, truth, answer)
 
     def predict(self, x: Any, client: Any = None) -> np.ndarray:
         """The class names for raw rows, images or paths. A personalised run needs the `client`."""
@@ -78,75 +77,22 @@ class Run:
         return self.model.predict_proba(x, client)
 
     def __repr__(self) -> str:
-        return (
-            f"{self.algorithm} on {self.federation}: {metrics.NAMES[self.metric]} "
-            f"{self.history[self.metric].iloc[-1]:.1%} after {len(self.history)} rounds"
-        )
+        return "\n".join(self._lines())
 
     def _repr_html_(self) -> str:
-        return as_html(repr(self), self.history.round(3), index=False, max_rows=6)
+        return as_html(*self._lines(), self.history.round(3), index=False, max_rows=6)
 
-
-def resume(simulation: Simulation, path: Path, last: int, from_shorter: bool = True) -> None:
-    """Go on from this run's checkpoint, or else from that of the same run with fewer rounds."""
-    paths: Any = [path]
-    fresh = simulation.using.fresh
-    if (
-        from_shorter
-        and not fresh
-        and not path.exists()
-        and any(path.parent.glob(f"*{path.name[-20:]}"))
-    ):
-        work = (simulation.federation, simulation.algorithm, simulation.recipe, simulation.seed)
-        paths = (path.with_stem(key) for key in keys.run_keys(*work))
-    found = (checkpoints.load(path, simulation.device) for path in paths if path.exists())
-    if (stored := next((c for c in found if c and len(c.history) <= last - fresh), None)) is None:
-        return
-    if stored.format == 1 and simulation.plan.channels_last:
-        replica = Replica(simulation.model, simulation.device, packed=True)
-        for name, flat in stored.tensors.items():
-            if flat.shape == replica.weights.shape and not name.endswith("buffers"):
-                stored.tensors[name] = torch.cat([view.flatten() for view in replica.views(flat)])
-    simulation.state.restore(stored.tensors, stored.history)
-
-
-def run_rounds(
-    simulation: Simulation,
-    last: int,
-    path: Path | None = None,
-    save_after: float = 0.0,
-    progress: bool = True,
-    tested: Any = slice(None),
-    keep: bool = True,
-) -> None:
-    """Advance the state to this round. It is saved at the `path`, and to `keep`, at the end."""
-    recipe, history = simulation.recipe, simulation.state.history
-    if 0 < len(history) < last and len(history) % recipe.score_every:  # a shorter run's last round
-        history[-1] = {name: history[-1][name] for name in UNSCORED}
-    elif len(history) == last > 0 and recipe.metric not in history[-1]:
-        history[-1] |= scoring.score(simulation, tested)
-    next_save, name = time.monotonic() + save_after, simulation.algorithm.name
-    with bar(None, name, progress, total=last, initial=len(history), unit="round") as shown:
-        for round_ in range(len(history) + 1, last + 1):
-            start = time.monotonic()
-            loss = rounds.train_round(simulation)
-            row = {"round": round_, "train_loss": loss, "seconds": time.monotonic() - start}
-            if round_ == last or round_ % recipe.score_every == 0:
-                row |= scoring.score(simulation, tested)
-                text = f"{metrics.NAMES[recipe.metric]} {row[recipe.metric]:.1%}"
-                shown.set_postfix_str(text, refresh=False)
-            history.append(row)
-            now = time.monotonic()
-            if path and (now >= next_save or keep and round_ == last):
-                checkpoints.save(path, checkpoints.Checkpoint(simulation.state.tensors(), history))
-                next_save = now + max(save_after, (time.monotonic() - now) / SAVING_SHARE)
-            shown.update()
-
-
-def as_columns(history: list[dict[str, Any]]) -> dict[str, list[float]]:
-    names = ("round", "accuracy", "balanced_accuracy", "auc", "loss", "train_loss", "seconds")
-    present = [name for name in names if any(name in row for row in history)]
-    return {name: [row.get(name, math.nan) for row in history] for name in present}
+    def _lines(self) -> list[str]:
+        lines = [
+            f"{self.algorithm} on {self.federation}: {metrics.NAMES[self.metric]} "
+            f"{self.history[self.metric].iloc[-1]:.1%} after {len(self.history)} rounds"
+        ]
+        if self.unvouched:
+            lines.append(
+                f"Your own code ({', '.join(self.unvouched[:3])}) ran step by step, as written. "
+                "It could be faster with replay=True; help(fl.train) says what that promises."
+            )
+        return lines
 
 
 def train(
@@ -157,6 +103,7 @@ def train(
     *,
     checkpoint: str | os.PathLike | None = None,
     device: str | torch.device | None = None,
+    replay: bool | None = None,
     lanes: int | None = None,
     compile: bool | None = None,
     stacked: bool | None = None,
@@ -167,25 +114,57 @@ def train(
     With a `checkpoint` folder, the same call resumes where it was stopped, and one with more rounds
     goes on from there. `device` is a GPU if there is one. `lanes` limits the work done at once.
     `compile` is on for long GPU runs, and `stacked` for small models on a CPU.
+
+    Your own model or hooks run step by step, one client at a time. `replay=True` promises that a
+    step does the same tensor operations every time, and keeps nothing in Python; "Your own code" in
+    docs/training.md has the whole promise. `replay=False` replays nothing.
     """
-    algorithm, recipe = algorithms.resolve(algorithm), Recipe() if recipe is None else recipe
-    federation, path = federation.reread(), None
-    simulation = Simulation(
-        federation, algorithm, recipe, seed, Resources(device, lanes, compile, stacked)
-    )
+    algorithm = algorithms.resolve(algorithm)
+    federation = federation.reread()
+    resources = Resources(device, lanes=lanes, compile=compile, stacked=stacked, replay=replay)
+    simulation = Simulation(federation, algorithm, recipe, seed, resources)
+    recipe = simulation.recipe
+    path = None
     if checkpoint is not None:
         check_writable(Path(checkpoint))
-        path = Path(
-            checkpoint, f"{next(keys.run_keys(federation, algorithm, recipe, seed))}.checkpoint"
-        )
+        key = next(keys.run_keys(federation, algorithm, recipe, seed))
+        path = Path(checkpoint, f"{key}.checkpoint")
     with simulation:
         if path:
-            resume(simulation, path, recipe.rounds)
-        run_rounds(simulation, recipe.rounds, path, progress=progress)
-        history = pd.DataFrame(as_columns(simulation.state.history))
-        seconds, model = history.pop("seconds").to_numpy(), scoring.trained_model(simulation)
-        answers = scoring.answers_of_clients(simulation)
-        clients = scoring.by_client(simulation, *answers)
-    return Run(
-        federation, algorithm, recipe, simulation.seed, history, seconds, model, clients, *answers
-    )
+            loop.resume(simulation, path, recipe.rounds)
+        loop.run_rounds(simulation, recipe.rounds, path, progress=progress)
+        history = pd.DataFrame(loop.as_columns(simulation.state.history))
+        seconds = history.pop("seconds").to_numpy()
+        tested, predictions = scoring.predictions_of_clients(simulation)
+        return Run(
+            federation=federation,
+            algorithm=algorithm,
+            recipe=recipe,
+            seed=simulation.seed,
+            history=history,
+            seconds=seconds,
+            model=trained_model(simulation),
+            clients=scoring.by_client(simulation, tested, predictions),
+            tested=tested,
+            answers=predictions,
+            unvouched=tuple(trust.unvouched(algorithm, simulation.model) if replay is None else ()),
+        )
+
+
+def trained_model(simulation: Simulation) -> Model:
+    """The scored network, behind whatever was done to its test inputs."""
+    data, clients = simulation.federation.dataset, simulation.client_half
+    broadcast = simulation.server_half.for_scoring()
+    replica = Replica(simulation.model, simulation.device)
+    replica.load(*clients.model_of(None, broadcast))
+    steps = [clients.test_transform(broadcast), simulation.feed.standardise]
+    copies = [copy.deepcopy(step) for step in steps if step is not None]
+    model = Model(*copies, replica.export()).cpu().eval()
+    model.class_names = data.class_names
+    model.preparation = data.preparation
+    model.integers = simulation.feed.x.dtype == torch.int64
+    if simulation.personal:
+        own = {index: simulation.personal.by_name(kept) for index, kept in clients.kept.items()}
+        names = simulation.federation.assignment[0]
+        model.personal = {str(name): own.get(index, {}) for index, name in enumerate(names)}
+    return model

@@ -16,20 +16,21 @@ import torch
 from torch import Tensor
 
 from fedlib.algorithms import FedAvg
+from fedlib.algorithms.context import Snapshot, Upload
 from fedlib.data.dataset import Dataset
 from fedlib.data.federation import Federation
 from fedlib.data.holdout import stratified
 from fedlib.display import as_html
 from fedlib.engine import hardware, scoring
-from fedlib.engine.feed import Draw, random_stream
-from fedlib.engine.replica import Replica, Snapshot
+from fedlib.engine.randomness import Draw, random_stream
+from fedlib.engine.replica import Replica
 from fedlib.engine.rounds import train_round
 from fedlib.engine.simulation import Resources, Simulation
 from fedlib.errors import InputError, check_count
 from fedlib.memory import check_memory
 from fedlib.partition import IID
 from fedlib.recipe import Recipe
-from fedlib.runs import training
+from fedlib.runs import loop
 from fedlib.sweeps import jobs
 
 REVISION = 1
@@ -84,6 +85,7 @@ def fingerprint(
     *,
     holdout: int = 1000,
     device: str | None = None,
+    replay: bool | None = None,
     progress: bool = True,
 ) -> Fingerprint:
     """Run FedAvg, then score size-weighted averages of the last round's client models.
@@ -91,8 +93,10 @@ def fingerprint(
     The last round trains every client, or a sample of 20. Each subset size gets all its subsets,
     or `max_subsets` distinct ones, scored on `holdout` class-stratified test samples.
     """
-    simulation = Simulation(federation.reread(), FedAvg(), recipe, seed, Resources(device))
-    return measure(simulation, rounds, max_subsets, holdout, progress=progress)
+    job = FingerprintJob(
+        federation.reread(), recipe or Recipe(), rounds, max_subsets, seed, holdout
+    )
+    return job.measure(job.simulation(Resources(device, replay=replay)), None, progress)
 
 
 @dataclass(frozen=True)
@@ -112,42 +116,42 @@ class FingerprintJob(jobs.AnyJob):
         settings = {name: int(getattr(self, name)) for name in ("rounds", "max_subsets", "holdout")}
         return super().specification() | {"fingerprint": settings | {"revision": REVISION}}
 
+    def simulation(self, resources: Resources) -> Simulation:
+        check_count("rounds", self.rounds)
+        recipe = self.federation.resolve(self.recipe)
+        recipe = dataclasses.replace(
+            recipe,
+            rounds=max(self.rounds, recipe.rounds),  # or a schedule would end before it does
+            score_every=1,
+            metric="accuracy" if recipe.metric == "accuracy" else "balanced_accuracy",
+        )
+        return Simulation(self.federation, self.algorithm, recipe, self.seed, resources)
+
     def work(self, simulation: Simulation, path: Path, result: jobs.Record, progress: bool) -> None:
-        found = measure(simulation, self.rounds, self.max_subsets, self.holdout, path, progress)
-        result["fingerprint"] = found.to_json()
+        result["fingerprint"] = self.measure(simulation, path, progress).to_json()
 
     def columns(self, record: jobs.Record) -> dict[str, Any]:
         return {"fingerprint": Fingerprint.from_json(record["fingerprint"])}
 
+    def measure(self, simulation: Simulation, path: Path | None, progress: bool) -> Fingerprint:
+        sizes = simulation.sizes
+        _check_settings(len(sizes), self.max_subsets, self.holdout)
+        cohort = min(len(sizes), MOST_CLIENTS)
+        models: dict[int, Snapshot] = {}
 
-def measure(
-    simulation: Simulation,
-    rounds: int,
-    max_subsets: int,
-    holdout: int,
-    path: Path | None = None,
-    progress: bool = True,
-) -> Fingerprint:
-    check_count("rounds", rounds)
-    sizes = simulation.sizes
-    _check_settings(len(sizes), max_subsets, holdout)
-    # A schedule that ends before the fingerprint does would stop or reverse the training.
-    recipe = simulation.recipe
-    metric = "accuracy" if recipe.metric == "accuracy" else "balanced_accuracy"
-    simulation.recipe = dataclasses.replace(
-        recipe, rounds=max(rounds, recipe.rounds), score_every=1, metric=metric
-    )
-    with simulation:
-        tested = _held_out(simulation, holdout, min(len(sizes), MOST_CLIENTS))
-        if path:
-            training.resume(simulation, path, rounds - 1, from_shorter=False)
-        training.run_rounds(
-            simulation, rounds - 1, path, jobs.SAVE_AFTER_SECONDS, progress, tested, keep=False
-        )
-        curve = [row[metric] for row in simulation.state.history]
-        start, models = simulation.server.weights, dict[int, Snapshot]()
-        train_round(simulation, min(len(sizes), MOST_CLIENTS), models.__setitem__)
-        return _summarise(simulation, models, sizes, start, curve, max_subsets, tested)
+        def keep(client: int, upload: Upload) -> None:
+            models[client] = Snapshot(upload.weights, upload.buffers)
+
+        with simulation:
+            tested = _held_out(simulation, self.holdout, cohort)
+            if path:
+                loop.resume(simulation, path, self.rounds - 1, from_shorter=False)
+            save_after = jobs.SAVE_AFTER_SECONDS
+            loop.run_rounds(simulation, self.rounds - 1, path, save_after, progress, tested, False)
+            curve = [row[simulation.recipe.metric] for row in simulation.state.history]
+            start = simulation.server.weights
+            train_round(simulation, cohort, keep)
+            return _summarise(simulation, models, sizes, start, curve, self.max_subsets, tested)
 
 
 def fingerprint_from_states(
@@ -182,12 +186,9 @@ def fingerprint_from_states(
         raise InputError("x must be floats, prepared as the deployment prepares its inputs")
     if data.class_names != tuple(map(str, range(data.classes))):
         raise InputError("y must hold the model's class numbers, with every one from 0 present")
-    scorer = (
-        Federation(data, IID(), 1),
-        FedAvg(),
-        Recipe(model=model, precision="float32", standardise=False),
-    )
-    with Simulation(*scorer, seed, Resources(device)) as simulation:
+    recipe = Recipe(model=model, precision="float32", standardise=False)
+    scorer = Simulation(Federation(data, IID(), 1), FedAvg(), recipe, seed, Resources(device))
+    with scorer as simulation:
         replica = Replica(simulation.model, simulation.device)
 
         def flatten(name: str, state: Mapping[str, Tensor]) -> Snapshot:
@@ -219,20 +220,22 @@ def similarity(a: Fingerprint | Any, b: Fingerprint | Any) -> float:
 def subsets(clients: int, size: int, most: int, seed: int) -> list[tuple[int, ...]]:
     """All subsets of this size, or `most` distinct ones."""
     total, rng = math.comb(clients, size), random_stream(seed, Draw.SUBSETS, size)
-    chosen = []
-    for rank in np.sort(rng.choice(total, min(total, most), replace=False)).tolist():
-        members: list[int] = []  # the subset of this rank, in the order of itertools.combinations
-        for client in range(clients):
-            with_it = (
-                math.comb(clients - client - 1, size - len(members) - 1)
-                if len(members) < size
-                else 0
-            )
-            members, rank = (
-                ([*members, client], rank) if rank < with_it else (members, rank - with_it)
-            )
-        chosen.append(tuple(members))
-    return chosen
+    ranks = np.sort(rng.choice(total, min(total, most), replace=False))
+    return [_subset_of_rank(rank, clients, size) for rank in ranks.tolist()]
+
+
+def _subset_of_rank(rank: int, clients: int, size: int) -> tuple[int, ...]:
+    """In the order of itertools.combinations, without listing those before it."""
+    members: list[int] = []
+    for client in range(clients):
+        if len(members) == size:
+            break
+        with_it = math.comb(clients - client - 1, size - len(members) - 1)
+        if rank < with_it:
+            members.append(client)
+        else:
+            rank -= with_it
+    return tuple(members)
 
 
 def _check_settings(clients: int, max_subsets: int, holdout: int) -> None:
@@ -242,10 +245,8 @@ def _check_settings(clients: int, max_subsets: int, holdout: int) -> None:
 
 
 def _held_out(simulation: Simulation, holdout: int, models: int) -> np.ndarray:
-    needed, free = (
-        2 * models * simulation.server.weights.nbytes,
-        hardware.free_memory(simulation.device),
-    )
+    needed = 2 * models * simulation.server.weights.nbytes
+    free = hardware.free_memory(simulation.device)
     check_memory(f"keeping {models} models", needed, "use a smaller model", free)
     return stratified(simulation.federation.dataset.y_test, holdout, np.random.default_rng(0))
 

@@ -15,7 +15,7 @@ from fedlib.engine import hardware, scoring
 from fedlib.engine.simulation import Resources, Simulation
 from fedlib.errors import Diverged, check_count
 from fedlib.recipe import Recipe
-from fedlib.runs import keys, training
+from fedlib.runs import keys, loop
 from fedlib.store import records
 from fedlib.store.identity import describe
 
@@ -36,6 +36,9 @@ class AnyJob:
 
     def specification(self) -> keys.Specification:
         return keys.specification(self.federation, self.algorithm, self.recipe, self.seed)
+
+    def simulation(self, resources: Resources) -> Simulation:
+        return Simulation(self.federation, self.algorithm, self.recipe, self.seed, resources)
 
     def work(self, simulation: Simulation, path: Path, result: Record, progress: bool) -> None:
         """Fill the `result`, keeping a checkpoint at the `path`."""
@@ -99,20 +102,18 @@ class Job(AnyJob):
 
     def work(self, simulation: Simulation, path: Path, result: Record, progress: bool) -> None:
         with simulation:
-            state, server, last = simulation.state, simulation.server, self.last_round
-            shared = len(server.weights) + len(server.buffers)
+            server, last = simulation.server, self.last_round
+            personal = simulation.personal.count if simulation.personal else 0
             result["parameters"] = len(server.weights)
-            result["shared_values"] = shared - (
-                simulation.personal.count if simulation.personal else 0
-            )
-            training.resume(simulation, path, last)
+            result["shared_values"] = len(server.weights) + len(server.buffers) - personal
+            loop.resume(simulation, path, last)
             try:
-                keep = simulation.using.keep_checkpoint or last < self.recipe.rounds
-                training.run_rounds(simulation, last, path, SAVE_AFTER_SECONDS, progress, keep=keep)
+                keep = simulation.resources.keep_checkpoint or last < self.recipe.rounds
+                loop.run_rounds(simulation, last, path, SAVE_AFTER_SECONDS, progress, keep=keep)
             finally:
-                result["history"] = _short(training.as_columns(state.history))
+                result["history"] = _short(loop.as_columns(simulation.state.history))
             if self.by_client or simulation.personal:
-                table = scoring.by_client(simulation, *scoring.answers_of_clients(simulation))
+                table = scoring.by_client(simulation, *scoring.predictions_of_clients(simulation))
                 result["clients"] = _short(table.reset_index().to_dict("list"))
 
     def columns(self, record: Record) -> dict[str, Any]:
@@ -140,7 +141,7 @@ def perform(
     """
     # One core a client, so that no result depends on how many jobs or workers share a machine.
     using = dataclasses.replace(using, spread=False)
-    simulation = Simulation(job.federation, job.algorithm, job.recipe, job.seed, using)
+    simulation = job.simulation(using)
     data, start = job.federation.source, time.monotonic()
     path = folder / f"{job.checkpoint_key(key)}.checkpoint"
     result: Record = {"status": "done"}
@@ -156,7 +157,7 @@ def perform(
         "hardware": hardware.describe(simulation.device),
         **records.provenance(),
     }
-    if hasattr(simulation, "plan"):
+    if simulation.has_started:
         result["precision"] = "bfloat16" if simulation.plan.mixed else "float32"
     unfinished = isinstance(job, Job) and job.last_round < job.recipe.rounds
     return result, None if using.keep_checkpoint or unfinished else path

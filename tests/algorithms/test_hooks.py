@@ -82,19 +82,65 @@ def test_begin_may_set_the_steps_and_what_would_do_nothing_is_refused():
         model_of(type("Forgetful", (fl.FedAvg,), {"aggregate": lambda *_: None})())
 
 
-def test_a_median_can_protect_the_buffers():
-    class Median(fl.FedAvg):
-        def finish(self, client, trained, server):
-            return {str(client.index): trained.buffers}
+class Median(fl.FedAvg):
+    def combine(self, server, uploads):
+        sound = [upload for upload in uploads if upload.weights.isfinite().all()]
+        buffers = torch.stack([upload.buffers for upload in sound]).median(0).values
+        return super().combine(server, sound)._replace(buffers=buffers)
 
-        def aggregate(self, server, mean, sums):
-            server.buffers = torch.stack(list(sums.values())).median(0).values
-            return mean
 
+def test_combine_sees_every_upload_at_once():
     with Simulation(FEDERATION, Median(), RECIPE, 0, Resources("cpu")) as simulation:
         sent = []
-        train_round(simulation, observe=lambda _, model: sent.append(model.buffers))
+        train_round(simulation, observe=lambda _, upload: sent.append(upload.buffers))
     assert simulation.server.buffers.equal(torch.stack(sent).median(0).values)
+
+
+def test_send_changes_one_upload_and_combine_may_drop_it():
+    class Spoiling(fl.FedAvg):
+        def send(self, client, upload, server):
+            spoilt = upload._replace(
+                weights=upload.weights * torch.nan, loss=upload.loss * torch.nan
+            )
+            return spoilt if client.index == 1 else upload
+
+    class Both(Spoiling, Median): ...
+
+    with pytest.raises(fl.Diverged, match="round 1, on client 1"):
+        model_of(Spoiling())
+    assert fl.train(FEDERATION, Both(), RECIPE).score > 0.8
+
+
+def test_uploads_that_cannot_all_be_kept_are_refused(monkeypatch):
+    monkeypatch.setattr("fedlib.engine.hardware.free_memory", lambda _: 40 * 2**20)
+    many = fl.Federation("digits", fl.partition.IID(), 50)
+    with pytest.raises(fl.InputError, match="sees 50 uploads at once"):
+        fl.train(many, Median(), fl.Recipe("mlp:500", 1, 1))
+
+
+@pytest.mark.parametrize("name", ["agregate", "Loss", "transfrom", "finished"])
+def test_a_method_that_is_nearly_a_hook_is_refused_unless_it_is_called(name):
+    with pytest.raises(fl.InputError, match=f"{name} would never be called"):
+        model_of(type("Typo", (fl.FedAvg,), {name: lambda *_: None})())
+
+
+def test_a_helper_may_be_named_like_a_hook():
+    class Helped(fl.FedAvg):
+        def losses(self, server):
+            return {}
+
+        def begin(self, client, server):
+            return self.losses(server)
+
+    assert_same_model(model_of(Helped()), model_of("fedavg"))
+
+
+@pytest.mark.parametrize(
+    ("layers", "own"), [(1, {"7"}), (2, {"4", "5", "7"}), (3, {"1", "2", "4", "5", "7"})]
+)
+def test_fedper_counts_no_batch_norm_as_a_layer(layers, own):
+    model = model_of(fl.FedPer(layers), small_recipe(model="mlp:8,norm=batch", rounds=1))
+    assert {name.partition(".")[0] for name in model.personal["0"]} == own
 
 
 @pytest.mark.parametrize(
@@ -138,6 +184,6 @@ def test_test_samples_are_dealt_in_each_clients_class_shares_and_at_its_noise():
     dealt = np.bincount(federation.test_owners * 10 + data.y_test, minlength=50).reshape(5, 10)
     assert np.abs(dealt - counts / counts.sum(0) * np.bincount(data.y_test)).max() < 1
     with Simulation(federation, fl.FedAvg(), fl.Recipe(), 0, Resources("cpu")) as simulation:
-        noise = simulation.feed.x_test_of_clients[:, 0].numpy() - data.x_test[..., 0] / 255
+        noise = simulation.x_test_of_clients[:, 0].numpy() - data.x_test[..., 0] / 255
     levels = [noise[federation.test_owners == client].std() for client in range(5)]
     assert levels == pytest.approx([0, 0.1, 0.2, 0.3, 0.4], abs=0.02)

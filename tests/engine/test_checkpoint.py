@@ -45,11 +45,11 @@ def stop_mid_run(code, folder, signal_, rng, recipe=RECIPE):
 PRELUDE = """
 import signal, time, fedlib as fl
 from support import blobs
-from fedlib.runs import training
+from fedlib.runs import loop
 from fedlib.engine import rounds
 from fedlib.sweeps import jobs
 signal.signal(signal.SIGINT, signal.default_int_handler)
-jobs.SAVE_AFTER_SECONDS, training.SAVING_SHARE = 0, 1e9
+jobs.SAVE_AFTER_SECONDS, loop.SAVING_SHARE = 0, 1e9
 cohort = rounds.train_round
 def slow(self):
     time.sleep(100 if self.server.round == 22 else 0)

@@ -4,9 +4,9 @@ import torch
 from torch.nn import functional as F
 
 import fedlib as fl
-from fedlib.engine.feed import Feed
+from fedlib.engine.simulation import Resources, Simulation
 
-from support import batches_of, blobs, small_recipe
+from support import batches_of, blobs, feed_for, small_recipe
 
 
 def random_images(partition, clients, count=40):
@@ -17,7 +17,7 @@ def random_images(partition, clients, count=40):
 
 def test_each_epoch_reads_each_sample_once_in_a_new_order():
     federation = blobs()
-    feed = Feed(federation, small_recipe(), torch.device("cpu"))
+    feed = feed_for(federation, small_recipe(model="mlp"))
     batches = batches_of(feed, 0, 1, 0)
     assert [len(batch) for batch in batches] == [8, 8, 7] * 2
     first, second = torch.cat(batches)[:, 0].view(2, -1).tolist()
@@ -28,7 +28,7 @@ def test_each_epoch_reads_each_sample_once_in_a_new_order():
 
 def test_augmentation_is_a_reflected_crop_and_a_flip(device):
     federation = random_images(fl.partition.IID(), 1)
-    feed = Feed(federation, fl.Recipe(augment=True), torch.device(device))
+    feed = feed_for(federation, fl.Recipe(augment=True), device)
     batch, seen = batches_of(feed, 0, 1, 0)[0], set()
     for row, image in zip(batch[:, 0].tolist(), feed.read(batch)[0].cpu(), strict=True):
         source = torch.tensor(federation.dataset.x_train[row]).permute(2, 0, 1) / 255
@@ -64,12 +64,13 @@ def test_noise_has_each_clients_level_and_is_fresh_on_every_read():
         assert first.mean() == pytest.approx(0.2, abs=0.02)
         assert first.std() == pytest.approx(level, abs=0.01)
         assert (first - second).std() == pytest.approx(level * 2**0.5, abs=0.015)
-    test = Feed(federation, fl.Recipe(), torch.device("cpu")).x_test
+    with Simulation(federation, fl.FedAvg(), None, 0, Resources("cpu")) as simulation:
+        test = simulation.x_test
     assert [test[i::3].std().item() for i in range(3)] == pytest.approx([0, 0.1, 0.2], abs=0.01)
 
 
 def test_images_are_standardised_by_channel():
-    feed = Feed(random_images(fl.partition.IID(), 1), fl.Recipe(), torch.device("cpu"))
+    feed = feed_for(random_images(fl.partition.IID(), 1), fl.Recipe())
     x = feed.standardise(feed.read(batches_of(feed, 0, 1, 0)[0])[0])
     torch.testing.assert_close(x.mean((0, 2, 3)), torch.zeros(3), atol=1e-4, rtol=0)
     torch.testing.assert_close(x.std((0, 2, 3)), torch.ones(3), atol=1e-3, rtol=0)

@@ -4,24 +4,29 @@ A CUDA graph replays kernels on fixed addresses and skips all Python. `Recording
 with CPU operators, so a step that bakes in one client's values fails here as it would there.
 """
 
-import dataclasses
-
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fedlib as fl
-from fedlib.engine import simulation, step
-from fedlib.engine.fast.graphs import Graphs
+from fedlib.engine.fast.internals import OperatorMode
+from fedlib.engine.fast.replay import ReplayingWorker
 
 from support import assert_same_model, blobs, normed, small_recipe
 
 
-class Recording(TorchDispatchMode):
+class Recording(OperatorMode):
+    """Its capture runs the step, in place of the first replay."""
+
     def __init__(self):
         super().__init__()
         self.calls, self.replays = [], 0
+
+    def capture_begin(self, pool, capture_error_mode):
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator is torch.ops.aten._local_scalar_dense.default:
@@ -40,25 +45,23 @@ class Recording(TorchDispatchMode):
                     old.copy_(new)
 
 
+class GraphSafeGenerator(torch.Generator):
+    def graphsafe_set_state(self, other):
+        self.set_state(other.get_state())
+
+
 @pytest.fixture
 def with_graphs(monkeypatch):
     def train(*arguments):
-        recordings, probe = [], simulation.probe
-
-        def capture(self, step):
-            with Recording() as recording:  # this runs the step, in place of the first replay
-                step()
-            recordings.append(recording)
-            return recording
-
-        def capturing(*arguments):
-            plan, needs = probe(*arguments)
-            return dataclasses.replace(plan, captured=True, stack=1), needs
-
-        monkeypatch.setattr(Graphs, "capture", capture)
-        monkeypatch.setattr(step, "Tapes", lambda _: Graphs(None))
-        monkeypatch.setattr(simulation, "probe", capturing)
-        return fl.train(*arguments, device="cpu", lanes=1), sum(r.replays for r in recordings)
+        graphs = []
+        monkeypatch.setattr(
+            torch.cuda, "CUDAGraph", lambda: graphs.append(Recording()) or graphs[-1]
+        )
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+        monkeypatch.setattr(torch, "Generator", GraphSafeGenerator)
+        monkeypatch.setattr(ReplayingWorker, "_record_tape", ReplayingWorker._record_graph)
+        run = fl.train(*arguments, device="cpu", lanes=1, replay=True, stacked=False)
+        return run, sum(graph.replays for graph in graphs)
 
     return train
 
@@ -66,7 +69,7 @@ def with_graphs(monkeypatch):
 @pytest.mark.parametrize("name", [*fl.algorithms.BY_NAME, "harmofl:amplitude=full"])
 def test_replayed_steps_equal_uncaptured_ones(name, with_graphs):
     recipe = small_recipe(momentum=0.5, schedule="cosine", participation=0.75)
-    expected = fl.train(blobs(), name, recipe, device="cpu")
+    expected = fl.train(blobs(), name, recipe, device="cpu", replay=False)
     run, replays = with_graphs(blobs(), name, recipe)
     assert replays > 20
     assert_same_model(run.model, expected.model)
@@ -75,7 +78,7 @@ def test_replayed_steps_equal_uncaptured_ones(name, with_graphs):
 def test_replayed_steps_draw_fresh_noise_and_crops(with_graphs):
     federation = fl.Federation(fl.Subset("digits", size=200), fl.partition.Noise(0.3), 3)
     recipe = small_recipe(model="mlp:8", augment=True, rounds=2)
-    expected = fl.train(federation, "fedavg", recipe, device="cpu")
+    expected = fl.train(federation, "fedavg", recipe, device="cpu", replay=False)
     run, replays = with_graphs(federation, "fedavg", recipe)
     assert replays > 20
     assert_same_model(run.model, expected.model)

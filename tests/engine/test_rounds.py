@@ -219,14 +219,14 @@ def test_only_clients_that_have_trained_hold_state(algorithm, stateful):
     with Simulation(crowd(10_000), algorithm, recipe, 0, Resources("cpu")) as simulation:
         train_round(simulation)
         train_round(simulation)
-    trained = {*simulation.cohort(1), *simulation.cohort(2)}
+    trained = {client for r in (1, 2) for client in simulation.server_half.draw_cohort(r)}
     assert set(simulation.state.clients) == (trained if stateful else set())
 
 
 def test_a_round_holds_few_uploads_at_a_time():
     recipe, seen = fl.Recipe("mlp:700", rounds=1, local_epochs=1), []  # 2 MB each
     with Simulation(crowd(400), fl.FedAvg(), recipe, 0, Resources("cpu", 1)) as simulation:
-        simulation.backend.backlog, before = 4, live_tensor_bytes()
+        simulation.lanes.backlog, before = 4, live_tensor_bytes()
         train_round(simulation, observe=lambda c, _: c % 133 or seen.append(live_tensor_bytes()))
         assert len(seen) == 4
         assert max(seen) - before < 20 * simulation.server.weights.nbytes
@@ -237,6 +237,8 @@ def test_a_client_with_most_of_the_work_gets_spare_cores(spread, expected, monke
     cores = {}
 
     class Watch(fl.FedAvg):
+        replayable = True
+
         def finish(self, client, trained, server):
             cores[client.index] = torch.get_num_threads()
 
@@ -251,7 +253,7 @@ def test_lanes_fit_the_free_memory_and_state_that_cannot_is_refused(monkeypatch)
     recipe = fl.Recipe("mlp:500", rounds=1, local_epochs=1)  # 1 MB
     monkeypatch.setattr(hardware, "free_memory", lambda _: 30 * 2**20)
     with Simulation(crowd(100), fl.FedAvg(), recipe, 0, Resources("cpu", 8)) as simulation:
-        assert 1 <= len(simulation.backend.lanes) <= 3
+        assert 1 <= len(simulation.lanes.workers) <= 3
     with pytest.raises(fl.InputError, match=r"feddyn's state for 100 clients needs 0\.09 GiB"):
         fl.train(crowd(100), "feddyn", recipe)
     assert fl.train(crowd(100), "feddyn", dataclasses.replace(recipe, participation=0.05)).score

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 import fedlib as fl
-from fedlib.engine.simulation import Simulation
+from fedlib.engine.server import ServerHalf
 from fedlib.selection.fingerprints import subsets
 
 from support import blobs, normed, plain_loop, small_recipe
@@ -58,9 +58,9 @@ def test_subsets_are_all_up_to_the_cap_and_distinct_beyond_it():
 
 @pytest.mark.parametrize(("clients", "last"), [(10, 10), (30, 20)])
 def test_the_last_round_trains_everyone_or_twenty(clients, last, monkeypatch):
-    cohorts, cohort = [], Simulation.cohort
+    cohorts, cohort = [], ServerHalf.draw_cohort
     monkeypatch.setattr(
-        Simulation, "cohort", lambda *a: cohorts.append(len(cohort(*a))) or cohort(*a)
+        ServerHalf, "draw_cohort", lambda *a: cohorts.append(len(cohort(*a))) or cohort(*a)
     )
     recipe = small_recipe(participation=0.2, local_epochs=1)
     found = fl.fingerprint(blobs(sizes=[4] * clients), recipe, max_subsets=2)

@@ -1,54 +1,101 @@
-"""Seeing each of torch's operators as a step calls it, and steering round those that are faulty."""
+"""Every private call of torch that the engine makes. A new release of torch may need work here."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-aten = torch.ops.aten
-AVX2_CHANNELS = 8
+Operator = Any  # one overload of one of torch's operators
+__all__ = ["tree_leaves"]
 
 
-class Watch(TorchDispatchMode):
-    """A mode for this thread alone. torch's own sets global flags, and imports its compiler."""
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def zero_each(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def hooks_on(layer: nn.Module) -> bool:
+    """Whether calling it runs any hook: its own, or one that was registered for all modules."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = torch.nn.modules.module
+    return any(getattr(layer, kind) or getattr(everywhere, f"_global{kind}") for kind in kinds)
+
+
+@contextmanager
+def with_parameters(model: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """The model, with other tensors in place of these parameters, wherever they are held."""
+    slots: list[tuple[dict[str, Any], str, Tensor]] = [
+        (layer._parameters, name, parameter)
+        for layer in model.modules()
+        for name, parameter in layer._parameters.items()
+        if parameter is not None and parameter in values
+    ]
+    for holder, name, parameter in slots:
+        holder[name] = values[parameter]
+    try:
+        yield
+    finally:
+        for holder, name, parameter in slots:
+            holder[name] = parameter
+
+
+@contextmanager
+def without_vmap_warnings() -> Iterator[None]:
+    """vmap loops over an operator that it has no rule for, which is right and no news."""
+    switch = getattr(torch._C._functorch, "_set_vmap_fallback_warning_enabled", lambda _: None)
+    switch(False)
+    yield
+    switch(True)
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees this thread's operators alone. torch's own sets global flags, and is slow to load."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         torch._C._push_on_torch_dispatch_stack(self)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         torch._C._pop_torch_dispatch_stack(None)
 
 
-class SafeConvolutions(Watch):
-    """Two faults of oneDNN, which runs convolutions on a CPU (seen in torch 2.14).
+def changes_its_input(operator: Operator) -> bool:
+    return operator._schema.is_mutable
 
-    With AVX2, a strided 1×1 convolution of fewer than eight channels that lie channels-last writes
-    past its buffer. Such a one is done here in float64, which oneDNN leaves to torch's own code.
-    In bfloat16, the weight gradient on a map narrower than the stride reads unwritten memory.
-    """
 
-    met_overrun = met_narrow_map = False
+def without_wrapper(operator: Operator) -> Callable[..., Any]:
+    return operator._op
 
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        backward = operator is aten.convolution_backward.default
-        if (backward or operator is aten.convolution.default) and args[0].is_cpu:
-            x, weight, _, stride = args[backward : backward + 4]
-            self.met_narrow_map |= x.dtype == torch.bfloat16 and x.shape[-1] < stride[-1]
-            pointwise = weight.shape[2:].numel() == 1 and max(stride) > 1
-            if pointwise and min(weight.shape[:2]) < AVX2_CHANNELS and x.dtype == torch.float32:
-                self.met_overrun = True
-                found = operator(*(a.double() if isinstance(a, Tensor) else a for a in args))
-                return (
-                    tuple(t if t is None else t.float() for t in found)
-                    if backward
-                    else found.float()
-                )
-        return operator(*args, **kwargs or {})
+
+@functools.cache
+def out_variant(operator: Operator) -> tuple[Operator, list[str]]:
+    """The operator's twin that writes into given tensors, and what it calls them; if it has one."""
+
+    def inputs(overload: Operator) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    for name in operator.overloadpacket.overloads():
+        twin = getattr(operator.overloadpacket, name)
+        outputs = [argument.name for argument in twin._schema.arguments if argument.is_out]
+        if outputs and inputs(twin) == inputs(operator) and torch.Tag.generated not in twin.tags:
+            return twin, outputs
+    return operator, []

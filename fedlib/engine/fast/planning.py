@@ -1,235 +1,159 @@
-"""Try a model and an algorithm on a few samples, to learn how they can run and what they need."""
+"""Choosing how a run goes fastest, by its sizes. No clock has a say, so that a seed repeats."""
 
-import pickle
-import random
-from collections.abc import Callable
+import importlib.util
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from fedlib.algorithms.base import FedAvg, overrides
-from fedlib.algorithms.context import Client, Server
-from fedlib.engine import hardware, networks
-from fedlib.engine.fast.internals import SafeConvolutions
-from fedlib.engine.fast.lanes import to_the_end
-from fedlib.engine.feed import Feed
-from fedlib.engine.plan import Plan, Work
-from fedlib.engine.replica import Replica, Snapshot, slices_of
-from fedlib.engine.step import Lane, Upload
-from fedlib.errors import InputError
-from fedlib.memory import check_memory
-from fedlib.store.identity import state_of
+from fedlib.algorithms.authorship import is_built_in
+from fedlib.algorithms.base import STEP_HOOKS, overrides
+from fedlib.engine import hardware
+from fedlib.engine.fast import trust
+from fedlib.engine.fast.replay import ReplayingWorker
+from fedlib.engine.fast.stacking import StackingWorker
+from fedlib.engine.fast.streams import Streams
+from fedlib.engine.fast.threads import Threads
+from fedlib.engine.fast.trial import check_step_fits, try_model
+from fedlib.engine.plan import Plan, Resources, Setup
+from fedlib.engine.step import Worker
 
 # Measured on a CPU, in the bytes that one client's step touches: docs/performance.md has the table.
-REPLAYED_UP_TO = 6 * 2**20
-STACK_BYTES = {"cpu": 6 * 2**20, "cuda": 8 * 2**30}
+SMALL_UP_TO = 6 * 2**20
 STACKED_UP_TO = 4 * 2**20
+THREADS_FROM = 2 * 2**20  # in a smaller step, threads only queue for the interpreter
+STACK_BYTES = {"cpu": 6 * 2**20, "cuda": 8 * 2**30}
 LEAST_STACK, MOST_STACK = 6, 128
+CACHED_BYTES = 2**21  # of a scoring batch's activations
+GPU_SCORING_BYTES = 2**28
 PACKED_FROM_STEPS = 4  # a client's, to repay turning its weights channels-last and back
+COMPILED_FROM_STEPS = 500_000  # on a GPU, about where a faster step repays half a minute
+VECTORS_IN_A_LANE = 12  # weights, gradients, the optimiser's state, terms and uploads
 
 
 class Needs(NamedTuple):
     """In bytes."""
 
+    vector: int  # the weights
     sample: int  # its activations
     step: int
     lane: int
-    upload: int
-    client_state: int
+
+    @property
+    def is_small(self) -> bool:
+        return self.step <= SMALL_UP_TO
 
 
-def new_server(model: nn.Module, feed: Feed) -> Server:
-    replica = Replica(model, feed.device)
-    server = Server(
-        *replica.snapshot(), replica.counters(), feed.recipe, len(feed.indices), feed.shape
+def make_plan(setup: Setup, resources: Resources) -> tuple[Plan, Needs]:
+    plan, sample = try_model(setup._replace(plan=_by_authorship(setup, resources.replay)))
+    plan = replace(
+        plan,
+        random=plan.random or plan.own_step or plan.as_written,
+        random_eval=plan.random_eval or plan.as_written or not is_built_in(setup.algorithm),
+        scoring_batch=_scoring_batch(setup, sample),
     )
-    server.slices = slices_of(replica.named.items())
-    server.buffer_slices = slices_of(replica.named_buffers(True).items())
-    return server
-
-
-def probe(
-    model: nn.Module, algorithm: FedAvg, feed: Feed, stacked: bool | None
-) -> tuple[Plan, Needs]:
-    """The fastest plan under which the step runs. No clock has a say, so that a seed repeats."""
-    on_cpu, precision, images = (
-        feed.device.type == "cpu",
-        feed.recipe.precision,
-        len(feed.shape) == 3,
-    )
-    convolves = networks.convolves(model)
-    mixed = [precision == "bfloat16"]
-    if precision == "auto" and images and hardware.has_bfloat16(feed.device):
-        mixed.insert(0, True)
-    # A model that calls .view() on its feature maps cannot take channels-last ones.
-    layouts = [True, False] if images else [False]
-    plans = [Plan(m, last, last, u) for m in mixed for last in layouts for u in (False, True)]
-    with hardware.drawing_from(torch.Generator(feed.device).manual_seed(0)):
-        plan, needs = _first_that_runs([Work(model, algorithm, feed, plan) for plan in plans])
-        small = needs.step <= REPLAYED_UP_TO
-        if on_cpu and small and not convolves and precision == "auto":
-            plan = replace(plan, mixed=False)  # casting would cost more than it saves
-        sees_flat = overrides(algorithm, "gradient", "correct")
-        steps = np.mean([feed.steps(client) for client in range(min(len(feed.indices), 100))])
-        plan = replace(
-            plan, packed=plan.channels_last and not sees_flat and bool(steps >= PACKED_FROM_STEPS)
-        )
-        pure = plan.captured
-        if on_cpu:
-            work = Work(model, algorithm, feed, plan)
-            plan = replace(plan, captured=pure and small and _replays_exactly(work))
-    stack = min(STACK_BYTES[feed.device.type] // needs.step, MOST_STACK, len(feed.indices))
-    pays = on_cpu and not convolves and not plan.mixed and needs.step <= STACKED_UP_TO
-    can = plan.captured if on_cpu and stacked is None else pure
-    can &= not (
-        plan.random or plan.guarded or list(model.buffers()) or overrides(algorithm, "gradient")
-    )
-    if can and (pays if stacked is None else stacked):
-        plan = replace(plan, stack=max(stack, min(LEAST_STACK, len(feed.indices))), packed=False)
+    needs = _needs(setup, plan, sample)
+    plan = _with_formats(setup, plan, needs)
+    if not plan.as_written and resources.replay in (None, True):
+        plan = replace(plan, captured=needs.is_small or not _on_cpu(setup))
+        plan = _with_stack(setup, plan, needs, resources.stacked)
+    if _compiles(setup, plan, resources):
+        plan = replace(plan, compiled=True, captured=plan.captured and not _on_cpu(setup), stack=1)
+    if _on_cpu(setup) and (plan.captured or plan.as_written):
+        resources.is_small.set()
     return plan, needs
 
 
-def _first_that_runs(candidates: list[Work]) -> tuple[Plan, Needs]:
-    errors: list[Exception] = []
-    for work in candidates:
-        trial = Trial(work)
-        try:
-            return trial.findings()
-        except Exception as error:
-            errors.append(error)
-    try:
-        with SafeConvolutions():
-            output = trial.lane.replica.model.train()(
-                trial.lane.prepare(work.feed.read(trial.batch(2))[0])
-            )
-    except Exception as error:
-        raise InputError(
-            f"the model runs in eval mode, but fails in training mode: {error}"
-        ) from error
-    if not output.requires_grad:
-        raise InputError(
-            "the model's output has no gradient in training mode; is it under no_grad?"
-        )
-    raise errors[-1]
+def open_lanes(setup: Setup, needs: Needs, resources: Resources) -> Threads | Streams:
+    """As many as the work and the memory allow."""
+    plan, feed = setup.plan, setup.feed
+    free = hardware.usable_memory(feed.device) - 4 * needs.vector
+    lane = needs.lane * plan.stack
+    check_step_fits(lane, free)
+    together = min(plan.stack, feed.recipe.cohort_size(len(feed.rows)))
+    light = _on_cpu(setup) and not _convolves(setup) and needs.step * together < THREADS_FROM
+    wanted = resources.lanes or (1 if light else hardware.most_lanes(feed.device))
+    count = 1 if plan.as_written else int(min(wanted, free // lane))
+    kind = ReplayingWorker if plan.captured else Worker
+    kind = StackingWorker if plan.stack > 1 else kind
+    workers = [kind(setup) for _ in range(count)]
+    # While the longest client trains, the other lanes' uploads wait their turn to be summed.
+    spare = min(free - count * lane, 2**28) // (2 * needs.vector * plan.stack)
+    backlog = 2 * count + int(min(spare, 256))
+    return Threads(workers, backlog) if _on_cpu(setup) else Streams(workers, backlog)
 
 
-class Trial:
-    """A lane with one made-up client, whose state is thrown away."""
-
-    def __init__(self, work: Work) -> None:
-        self.work, self.lane, self.server = work, Lane(work), new_server(work.model, work.feed)
-        self.server.round = self.server.cohort = 1
-        self.state: dict[str, Tensor] = {}
-        self.first = work.feed.draw(0, 0, 0, 1)[0][:1]
-
-    def batch(self, samples: int) -> Tensor:
-        return self.work.feed.send(self.first.repeat(samples, 0))
-
-    def train(self, *sizes: int) -> Upload:
-        feed, server, table = self.work.feed, self.server, self.first.repeat(sum(sizes), 0)
-        table[:, 0] = np.random.default_rng(0).integers(len(feed.y), size=len(table))
-        about = (0, feed.label_counts[0], 1 / server.clients, 1.0, len(sizes), self.state)
-        client = Client(*about, server.snapshot, server.counters)
-        terms = self.lane.begin(client, server)
-        upload = to_the_end(self.lane.alone(client, server, terms, (table, list(sizes))))
-        self.state = client.state
-        return upload
-
-    def saved_bytes(self, samples: int) -> int:
-        """What a step on this many samples keeps for its backward pass."""
-        sizes: list[int] = []
-
-        def note(tensor: Tensor) -> Tensor:
-            sizes.append(tensor.nbytes)
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self.train(samples)
-        return sum(sizes)
-
-    def draws(self, action: Callable[[], object]) -> bool:
-        generator = hardware.default_generator(self.lane.device)
-        before = generator.get_state()
-        action()
-        return not before.equal(generator.get_state())
-
-    def takes_one_sample(self, batch: int) -> bool:
-        try:
-            saved = self.saved_bytes(1)
-        except InputError:
-            raise
-        except ValueError as error:
-            if self.lane.recipe.batch_size == 1:
-                raise InputError(
-                    "this model's BatchNorm needs a batch_size of 2 or more"
-                ) from error
-            return False
-        # Known from one sample, since a few huge images might already be too many to try.
-        activations = batch * (saved - 2 * self.server.weights.nbytes)
-        check_step_fits(activations, hardware.free_memory(self.lane.device))
-        return True
-
-    def python_state(self) -> list[Any]:
-        """What a replayed step would not change, as it skips all Python."""
-        replica = self.lane.replica
-        generators = pickle.dumps((random.getstate(), np.random.get_state()))  # noqa: NPY002
-        own = [m for m in replica.model.modules() if not _is_torchs(m)]
-        attributes = [{k: v for k, v in vars(m).items() if k not in TORCH_OWN} for m in own]
-        code = state_of([self.work.algorithm, list(map(type, own)), attributes])
-        return [generators, code, [buffer.data_ptr() for buffer in replica.buffers()]]
-
-    def findings(self) -> tuple[Plan, Needs]:
-        lane, server, feed = self.lane, self.server, self.work.feed
-        batch = min(feed.recipe.batch_size, max(map(len, feed.indices)))
-        held, before = lane.replica.buffers(), self.python_state()
-        with SafeConvolutions() as convolutions:
-            lone_ok = self.takes_one_sample(batch)
-            upload = self.train(2)  # from here on the client has state, and its steps use it
-            is_random = self.draws(lambda: self.train(2))
-            sample = max(0, self.saved_bytes(3) - self.saved_bytes(2))
-            pure = before == self.python_state() and len(held) == len(lane.replica.buffers())
-            model = Snapshot(server.weights[None], server.buffers[None])
-            random_eval = self.draws(lambda: lane.logits(model, [], None, [feed.x_test[:2]]))
-        if convolutions.met_narrow_map:
-            raise InputError(
-                "on a CPU, bfloat16 is wrong for a feature map narrower than its convolution's "
-                "stride, which this model has; use precision='auto'"
-            )
-        found = {"random": is_random, "random_eval": random_eval, "lone_ok": lone_ok}
-        plan = replace(self.work.plan, guarded=convolutions.met_overrun, captured=pure, **found)
-
-        vector, activations = server.weights.nbytes, 3 * batch * sample
-        sent = vector + sum(tensor.nbytes for tensor in upload.extras.values())
-        terms = sum(vector if isinstance(s, Replica) else s.nbytes for s in lane.slots.values())
-        whole = (5 + len(lane.optimiser_state)) * vector + terms + activations + 2 * sent
-        state = sum(tensor.nbytes for tensor in self.state.values())
-        return plan, Needs(sample, 3 * vector + activations, whole, sent, state)
+def _on_cpu(setup: Setup) -> bool:
+    return setup.feed.device.type == "cpu"
 
 
-TORCH_OWN = ("_parameters", "_buffers", "_modules", "training")
+def _convolves(setup: Setup) -> bool:
+    return any(parameter.ndim > 3 for parameter in setup.model.parameters())
 
 
-def _is_torchs(layer: nn.Module) -> bool:
-    plain = type(layer).__module__.startswith(("torch.", "torchvision.", "fedlib."))
-    return plain and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+def _by_authorship(setup: Setup, replay: bool | None) -> Plan:
+    own_algorithm = not is_built_in(setup.algorithm)
+    own_code = own_algorithm or trust.has_own_layers(setup.model)
+    vouched = not trust.unvouched(setup.algorithm, setup.model) if replay is None else replay
+    return Plan(
+        own_code=own_code,
+        own_step=own_algorithm and overrides(setup.algorithm, *STEP_HOOKS),
+        as_written=not vouched and (own_code or replay is None),
+    )
 
 
-def _replays_exactly(work: Work) -> bool:
-    """A model can read values in ways that no recording sees, such as by .tolist()."""
-    ends = []
-    for captured in (False, True):
-        trial = Trial(work._replace(plan=replace(work.plan, captured=captured)))
-        try:
-            trial.train(3, 3, 3, 3)
-            upload = trial.train(3, 3, 3, 3)
-        except (RuntimeError, TypeError):
-            return False
-        ends.append(torch.cat([*upload.model, upload.loss[None]]).nan_to_num())
-    return ends[0].equal(ends[1])
+def _scoring_batch(setup: Setup, sample: int) -> int:
+    least = max(setup.feed.recipe.batch_size, 32)
+    if _on_cpu(setup):
+        return max(2 * least, CACHED_BYTES // (sample + 64))
+    return int(np.clip(GPU_SCORING_BYTES // (sample + 64), 2 * least, 20 * least))
 
 
-def check_step_fits(needed: float, free: float) -> None:
-    check_memory("one training step", needed, "lower image_size or batch_size", free)
+def _needs(setup: Setup, plan: Plan, sample: int) -> Needs:
+    feed = setup.feed
+    vector = sum(p.nbytes for p in setup.model.parameters() if p.requires_grad)
+    batch = min(feed.recipe.batch_size, max(map(len, feed.rows.values())))
+    activations = 3 * batch * sample
+    lane = VECTORS_IN_A_LANE * vector + activations
+    if not _on_cpu(setup):  # where a graph keeps its own memory while others are scored
+        lane += plan.scoring_batch * sample
+    return Needs(vector, sample, step=3 * vector + activations, lane=lane)
+
+
+def _with_formats(setup: Setup, plan: Plan, needs: Needs) -> Plan:
+    feed = setup.feed
+    casting_costs_more = _on_cpu(setup) and needs.is_small and not _convolves(setup)
+    if casting_costs_more and feed.recipe.precision == "auto":
+        plan = replace(plan, mixed=False)
+    sees_weights = plan.own_step or overrides(setup.algorithm, "gradient", "correct")
+    steps = np.mean([feed.steps(client) for client in list(feed.rows)[:100]])
+    repays = bool(steps >= PACKED_FROM_STEPS)
+    return replace(plan, packed=plan.channels_last and repays and not sees_weights)
+
+
+def _with_stack(setup: Setup, plan: Plan, needs: Needs, wanted: bool | None) -> Plan:
+    if wanted is None:
+        dense = not _convolves(setup) and not plan.mixed
+        wanted = _on_cpu(setup) and dense and needs.step <= STACKED_UP_TO
+    draws = plan.random and not plan.own_step  # a user's hooks are only presumed to
+    has_state = list(setup.model.buffers()) or overrides(setup.algorithm, "gradient")
+    if not wanted or draws or has_state or plan.guarded:
+        return plan
+    fitting = STACK_BYTES[setup.feed.device.type] // needs.step
+    stack = min(max(fitting, LEAST_STACK), MOST_STACK, len(setup.feed.rows))
+    if stack * needs.lane > hardware.usable_memory(setup.feed.device) - 4 * needs.vector:
+        return plan
+    padded = not plan.own_step and trust.keeps_samples_apart(setup.model)
+    return replace(plan, stack=stack, padded=padded, packed=False)
+
+
+def _compiles(setup: Setup, plan: Plan, resources: Resources) -> bool:
+    if plan.guarded or not (_on_cpu(setup) or importlib.util.find_spec("triton")):
+        return False
+    if resources.compile is not None:
+        return bool(resources.compile)
+    feed, recipe = setup.feed, setup.feed.recipe
+    epoch = len(feed.y) / len(feed.rows) / recipe.batch_size
+    each = recipe.local_steps or recipe.local_epochs * epoch
+    steps = resources.runs_alike * recipe.rounds * recipe.cohort_size(len(feed.rows)) * each
+    return not _on_cpu(setup) and plan.captured and steps >= COMPILED_FROM_STEPS

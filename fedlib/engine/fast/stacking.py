@@ -1,274 +1,267 @@
 """Many clients take a step together: the algorithm's own hooks, under vmap over their weights.
 
-Batches are padded to one size, so the loss is taken sample by sample and the padding given no
-weight. That is right only for a loss that is a mean over samples. So each kind of step is first
-held against the lane's, on random terms and ragged batches, and what differs runs on the lane.
+Each client's loss sees its own whole batch, so only clients with equal batches go together. Where
+the loss is known to be a mean over samples, batches are padded instead, and any clients can.
 """
 
-import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import ExitStack
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
-from fedlib.algorithms.context import Client, Server, Terms
-from fedlib.engine.fast.lanes import Steps, to_the_end
-from fedlib.engine.fast.lending import PlainRules, lending
-from fedlib.engine.feed import Draw, torch_seed
-from fedlib.engine.optimisers import update
-from fedlib.engine.plan import Work
-from fedlib.engine.replica import Snapshot
-from fedlib.engine.step import Drawn, Lane, Upload, kind_of
-from fedlib.runs.model import logits_in
+from fedlib.algorithms.context import Client, Snapshot, Terms
+from fedlib.engine.fast.internals import copy_each, with_parameters, zero_each
+from fedlib.engine.fast.replay import ReplayingWorker, kind_of
+from fedlib.engine.feed import Batches
+from fedlib.engine.networks import logits_in
+from fedlib.engine.plan import Setup
+from fedlib.engine.randomness import Draw, derived_seed
+from fedlib.engine.replica import Replica
+from fedlib.engine.step import Finish, Steps, Trained
 
 WORTH_STACKING = 3  # clients in the average step: a stacked step costs about as much as theirs
+WIDTH_STEP = 8  # padded batches have few widths, so that few steps are recorded
+# vmap refuses what it cannot do, such as a random draw. Then the clients train one by one.
+REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
 
 
-class Stack(Lane):
-    """A lane that can also train `plan.stack` clients at once, each in a row of its tensors."""
+class StackingWorker(ReplayingWorker):
+    """It can train `plan.stack` clients at once, each in a row of its tensors."""
 
-    def __init__(self, work: Work) -> None:
-        super().__init__(work)
-        self.weights = self.replica.weights.new_empty(self.plan.stack, len(self.replica.weights))
-        self.gradient, self.losses = torch.empty_like(self.weights), self.weights[:, 0].clone()
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        rows = self.plan.stack
+        self.weights = self.replica.weights.new_empty(rows, len(self.replica.weights))
+        self.gradient = torch.empty_like(self.weights)
+        self.losses = self.weights.new_empty(rows)
         self.states = self.optimiser.state_for(self.weights)
-        shape = (self.plan.stack, self.recipe.batch_size * self.feed.x[0].numel())
-        self.noise = self.weights.new_zeros(shape) if self.feed.noisy else None
-        self.rows: dict[Hashable, Tensor] = {}  # the terms, a row for each client
-        self.exact: dict[Hashable, bool] = {}
-
-    def _views(self, flat: Tensor) -> list[Tensor]:
-        """Where no hook sees them, matrices lie transposed, as their stacked gradients come out."""
-        views = self.replica.views(flat)
-        turn = [self.correct is None and p.ndim == 2 for p in self.replica.parameters]
-        return [v.view(v.mT.shape).mT if t else v for v, t in zip(views, turn, strict=True)]
-
-    def _in_order(self, flat: Tensor) -> Tensor:
-        copy = torch.empty_like(flat)
-        torch._foreach_copy_(self.replica.views(copy), self._views(flat))
-        return copy
+        self.sample_size = math.prod(self.feed.shape)
+        noisy = self.feed.noise is not None
+        width = (self.recipe.batch_size + 1) * self.sample_size if noisy else 0
+        self.normal = self.weights.new_zeros(rows, width)
+        self.shared_terms: Terms = {}  # those that are the same object for every client
+        self.term_rows: dict[str, Tensor] = {}  # the others; for a frozen model, its weights
+        self.refused: set[Hashable] = set()
 
     def groups(self, clients: list[int]) -> list[list[int]]:
         """Of even size. The clients come longest first, so those of a group finish together."""
-        count = -(-len(clients) // self.plan.stack)
+        count = math.ceil(len(clients) / self.plan.stack)
         return [group.tolist() for group in np.array_split(clients, count)]
 
-    def training(self, clients: list[Client], server: Server) -> Steps[list[Upload]]:
-        begun = {client.index: self.begin(client, server) for client in clients}
-        by_kind, uploads = defaultdict(list), {}
+    def train(self, clients: list[Client], round_: int, finish: Finish) -> Steps[None]:
+        alike = defaultdict(list)
         for client in sorted(clients, key=lambda client: -client.steps):
-            by_kind[kind_of(begun[client.index])].append(client)
-        for kind, group in by_kind.items():
-            while group and not self._pays(group, kind, begun, server):
-                client = group.pop(0)
-                self.seed_for(client, server)
-                drawn = self.draw(client, server)
-                uploads[client.index] = yield from self.alone(
-                    client, server, begun[client.index], drawn
-                )
-            if group:
-                terms, draws = (
-                    [begun[c.index] for c in group],
-                    [self.draw(c, server) for c in group],
-                )
-                yield from self.together(group, server, terms, draws)
-                uploads |= self._uploads(group, server, draws)
-        return [uploads[client.index] for client in clients]
+            epoch = () if self.plan.padded else self.feed.epoch(client.index, self.plan.least_batch)
+            alike[kind_of(client.terms), tuple(epoch[: client.steps])].append(client)
+        for (kind, _), group in alike.items():
+            while group and sum(c.steps for c in group) < WORTH_STACKING * group[0].steps:
+                yield from super().train([group.pop(0)], round_, finish)
+            if group and kind not in self.refused:
+                batches = [self.batches_of(client, round_) for client in group]
+                try:
+                    yield from self._train_together(group, round_, batches, kind)
+                except REFUSALS:
+                    self.refused.add(kind)
+                else:
+                    self._finish_together(group, batches, finish)
+                    continue
+            yield from super().train(group, round_, finish)
 
-    def _pays(self, group: list[Client], kind: Hashable, begun: dict, server: Server) -> bool:
-        if sum(client.steps for client in group) < WORTH_STACKING * group[0].steps:
-            return False
-        if kind not in self.exact:
-            self.exact[kind], graphs, self.graphs = False, self.graphs, None
-            with contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError):
-                self.exact[kind] = self._equals_the_lane(group[0], server, begun[group[0].index])
-            self.graphs = graphs
-        return self.exact[kind]
-
-    def _equals_the_lane(self, client: Client, server: Server, terms: Terms) -> bool:
-        rng, most = np.random.default_rng(0), self.recipe.batch_size
-
-        def jitter(value: Any) -> Any:
-            if isinstance(value, Snapshot):
-                return value._replace(weights=value.weights * jitter(0 * value.weights + 1))
-            if (
-                isinstance(value, slice)
-                or not (tensor := torch.as_tensor(value)).is_floating_point()
-            ):
-                return value
-            moved = tensor + torch.tensor(rng.uniform(0.1, 0.6, tensor.shape)).to(tensor)
-            return float(moved) if isinstance(value, float) else moved
-
-        table = self.draw(client, server)[0][:1].repeat(size := min(most, 8), 0)
-        table[:, 0] = rng.integers(len(self.feed.y), size=size)
-        draws = [(table[:count], [count]) for count in (size, max(1, size - 3))]
-        jittered, expected = [{name: jitter(v) for name, v in terms.items()} for _ in draws], []
-        for own, drawn in zip(jittered, draws, strict=True):
-            self.seed_for(client, server)
-            next(self.alone(client, server, own, drawn))
-            expected.append(torch.cat([self.gradients[0][0], self.total_loss[None]]))
-        to_the_end(self.together([client, client], server, jittered, draws))
-        ours, theirs = (
-            torch.cat([self._in_order(self.gradient[:2]), self.losses[:2, None]], 1),
-            torch.stack(expected),
-        )
-        errors = [(ours - theirs)[:, at].norm() / theirs[:, at].norm() for at in (slice(-1), -1)]
-        return all(error < (0.05 if self.plan.mixed else 1e-4) for error in errors)
-
-    def together(
-        self, group: list[Client], server: Server, terms: list[Terms], draws: list[Drawn]
+    def _train_together(
+        self, group: list[Client], round_: int, batches: list[Batches], kind: Hashable
     ) -> Steps[None]:
-        starts = [client.start.weights for client in group]
+        self.start(group[0], round_)
+        self._load_rows([client.start.weights for client in group])
+        self._place_terms([client.terms for client in group])
+        zero_each([self.losses, *self.states])
+        table, sizes = _padded_table(batches)
+        generators = self._noise_generators(group, round_)
+        for batch, own in zip(self.feed.to_device(table).unbind(1), sizes.T, strict=True):
+            if self.stopped:
+                raise KeyboardInterrupt
+            training = np.count_nonzero(own)  # clients that have finished are dropped
+            for row, generator in enumerate(generators[:training]):
+                self.normal[row, : own[row] * self.sample_size].normal_(generator=generator)
+            width = own.max() + -own.max() % WIDTH_STEP if self.plan.padded else own.max()
+            self.replay(self._step_together, batch[:training, :width], kind)
+            yield
+
+    def _step_together(self, batch: Tensor) -> None:
+        count, size = batch.shape[:2]
+        lines = batch.flatten(0, 1)
+        x, y = self.feed.read(lines)
+        if self.feed.noise is not None:
+            normal = self.normal[:count, : size * self.sample_size].contiguous()
+            self.feed.add_noise(x, lines, normal)
+        weights, gradient = self.weights[:count], self.gradient[:count]
+        leaves = [view.detach().requires_grad_() for view in self._views(weights)]
+        rows = {name: values[:count] for name, values in self.term_rows.items()}
+        x, y = x.unflatten(0, (count, size)), y.unflatten(0, (count, size))
+        with self.seeded, self.autocast(), VmapRules(plain_labels=not self.plan.own_step):
+            losses = vmap(self._losses_of_client)(leaves, rows, x, y)
+        real = batch[..., -1].float()
+        sums = (losses.view(count, -1) * real).sum(1)
+        parts = torch.autograd.grad((sums / real.sum(1)).sum(), leaves)
+        with torch.no_grad(), self.seeded:
+            copy_each(self._views(gradient), parts)
+            states = [state[:count] for state in self.states]
+            correct = vmap(self._correct_client) if self.correct else None
+            self.optimiser.update(weights, gradient, states, self.rate, correct, rows)
+            self.losses[:count].add_(sums)
+
+    def _losses_of_client(self, weights: list[Tensor], rows: Terms, x: Tensor, y: Tensor) -> Tensor:
+        """One for each sample where batches are padded, and otherwise one for the batch."""
+
+        def loss(x: Tensor, y: Tensor) -> Tensor:
+            x = self.feed.scaled(self.algorithm.transform(x, terms))
+            return self.algorithm.loss(self.replica.model, x, y, terms)
+
+        with ExitStack() as stack:
+            stack.enter_context(_with_values(self.replica, weights))
+            terms = self._terms_of_client(rows, stack)
+            return vmap(loss)(x[:, None], y[:, None]) if self.plan.padded else loss(x, y)
+
+    def _correct_client(self, gradient: Tensor, weights: Tensor, rows: Terms) -> Tensor:
+        with ExitStack() as stack:
+            corrected = self.algorithm.correct(
+                gradient, weights, self._terms_of_client(rows, stack)
+            )
+        return gradient if corrected is None else corrected
+
+    def _terms_of_client(self, rows: Terms, stack: ExitStack) -> Any:
+        for name in rows.keys() & self.shared_terms.keys():
+            frozen = self.frozen[name]
+            stack.enter_context(_with_values(frozen, frozen.views(rows[name])))
+        return MappingProxyType(rows | self.shared_terms)  # a new entry would be lost
+
+    def _place_terms(self, terms: list[Terms]) -> None:
+        self.shared_terms, self.term_rows = {}, {}
+        for name, first in terms[0].items():
+            if first is None or isinstance(first, Snapshot | slice | str):
+                self.shared_terms[name] = self.placed(name, first)
+            if isinstance(first, Snapshot):
+                values = torch.stack([own[name].weights for own in terms])
+            elif name not in self.shared_terms:
+                values = torch.stack([torch.as_tensor(own[name]) for own in terms])
+            else:
+                continue
+            key = ("rows", name, values.shape[1:], values.dtype)
+            if key not in self.slots:
+                shape = (self.plan.stack, *values.shape[1:])
+                self.slots[key] = values.new_empty(shape, device=self.device)
+            self.term_rows[name] = self.slots[key]
+            self.slots[key][: len(terms)] = values.detach()
+
+    def _finish_together(self, group: list[Client], batches: list[Batches], finish: Finish) -> None:
+        count = len(group)
+        weights = torch.empty_like(self.weights[:count])
+        copy_each(self.replica.views(weights), self._views(self.weights[:count]))
+        samples = self.feed.to_device(np.array([len(table) for table, _ in batches]))
+        losses = self.losses[:count] / samples + 0 * weights.sum(1)
+        for row, (client, own, loss) in enumerate(zip(group, weights, losses, strict=True)):
+            terms = {}
+            if self.terms_are_read:
+                own = own.clone()  # a client may keep its row, but not the others' with it
+                terms = {
+                    name: self.placed(name, term)
+                    if name in self.shared_terms
+                    else self.term_rows[name][row].clone()
+                    for name, term in client.terms.items()
+                }
+            finish(
+                client, Trained(Snapshot(own, client.start.buffers), client.counters, loss, terms)
+            )
+
+    def _load_rows(self, starts: list[Tensor]) -> None:
         shared = all(start is starts[0] for start in starts)
         start = starts[0] if shared else torch.stack(starts)
         turned = torch.empty_like(start)
-        torch._foreach_copy_(self._views(turned), self.replica.views(start))
-        self.weights[: len(group)] = turned
-        self.replica.load(group[0].start, group[0].counters)
-        self.replica.train(True)
-        torch._foreach_zero_([self.losses, *self.states])
-        self.rate.fill_(self.recipe.rate(server.round))
-        kind = self._hold_rows(terms)
+        copy_each(self._views(turned), self.replica.views(start))
+        self.weights[: len(starts)] = turned
 
-        # Steps × clients × samples. Padding repeats one sample, with a 0 in the last column.
-        sizes = np.zeros((len(group), len(draws[0][1])), np.int64)
-        for row, (_, listed) in enumerate(draws):
-            sizes[row, : len(listed)] = listed
-        real = np.arange(sizes.max()) < sizes[..., None]
-        table = np.zeros((*real.shape, draws[0][0].shape[1] + 1), np.int64)
-        table[..., 0], table[..., -1] = draws[0][0][0, 0], real
-        table[real, :-1] = np.concatenate([samples for samples, _ in draws])
-        generators = [self._generator(c, server) for c in group] if self.feed.noisy else []
-        for batch, own in zip(self.feed.send(table).unbind(1), sizes.T, strict=True):
-            for row, generator in enumerate(generators[: np.count_nonzero(own)]):
-                self.noise[row, : own[row] * self.feed.x[0].numel()].normal_(generator=generator)  # type: ignore[index]
-            # Clients that have finished are dropped. Few widths keep the recorded steps few.
-            self.take(
-                self.step_together, batch[: np.count_nonzero(own), : -(-own.max() // 8) * 8], kind
-            )
-            yield
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        """Unless `correct` sees them, matrices lie transposed, as their stacked gradients do."""
+        views = self.replica.views(flat)
+        if self.correct:
+            return views
+        pairs = zip(views, self.replica.parameters, strict=True)
+        return [view.view(view.mT.shape).mT if p.ndim == 2 else view for view, p in pairs]
 
-    def _generator(self, client: Client, server: Server) -> torch.Generator:
-        seed = torch_seed(self.seed, Draw.STEP, server.round, client.index)
-        return torch.Generator(self.device).manual_seed(seed)
-
-    def _hold_rows(self, terms: list[Terms]) -> Hashable:
-        self.stacked_terms: Terms = {}
-        for key, (name, first) in zip(kind := kind_of(terms[0]), terms[0].items(), strict=True):
-            if isinstance(first, slice):
-                self.stacked_terms[name] = first
-                continue
-            frozen = isinstance(first, Snapshot)
-            values = torch.stack(
-                [t[name].weights if frozen else torch.as_tensor(t[name]) for t in terms]
-            )
-            if key not in self.rows:
-                self.rows[key] = values.new_empty(
-                    (self.plan.stack, *values.shape[1:]), device=self.device
-                )
-            self.rows[key][: len(terms)] = values
-            self.stacked_terms[name] = (
-                (self.frozen(key), self.rows[key]) if frozen else self.rows[key]
-            )
-        return kind
-
-    def _uploads(
-        self, group: list[Client], server: Server, draws: list[Drawn]
-    ) -> dict[int, Upload]:
-        weights, uploads = self._in_order(self.weights[: len(group)]), {}
-        samples = self.feed.send(np.array([len(table) for table, _ in draws]))
-        losses = self.losses[: len(group)] / samples + 0 * weights.sum(1)
-        for row, (client, own, loss) in enumerate(zip(group, weights, losses, strict=True)):
-            # A client may keep its row, which must not keep the others' alive.
-            trained, terms = (
-                Snapshot(own.clone() if self.finishes else own, client.start.buffers),
-                {},
-            )
-            for name, held in self.stacked_terms.items() if self.finishes else ():
-                if isinstance(held, tuple):
-                    held[0].weights.copy_(held[1][row])
-                terms[name] = (
-                    held[0].model
-                    if isinstance(held, tuple)
-                    else held
-                    if isinstance(held, slice)
-                    else held[row]
-                )
-            extras = self.finish(client, trained, server, terms)
-            uploads[client.index] = Upload(trained, client.counters, extras, loss)
-        return uploads
-
-    def step_together(self, batch: Tensor) -> None:
-        (count, size), algorithm, held = batch.shape[:2], self.algorithm, self.stacked_terms
-        x, y = self.feed.read(flat := batch.flatten(0, 1))
-        if self.noise is not None:
-            noise = self.noise[:count, : size * x[0].numel()].contiguous()
-            x.addcmul_(noise.as_strided(x.shape, x.stride()), self.feed.noise_levels[flat[:, 0]])
-        weights, gradient = self.weights[:count], self.gradient[:count]
-        leaves = [view.detach().requires_grad_() for view in self._views(weights)]
-        frozen = {name: pair for name, pair in held.items() if isinstance(pair, tuple)}
-        fixed = {name: value for name, value in held.items() if isinstance(value, slice)}
-        fixed |= {name: replica.model for name, (replica, _) in frozen.items()}
-        rows = {name: value[:count] for name, value in held.items() if isinstance(value, Tensor)}
-        replicas = [self.replica, *(replica for replica, _ in frozen.values())]
-        values = [leaves, *(replica.views(own[:count]) for replica, own in frozen.values())]
-
-        def loss(terms: Terms, x: Tensor, y: Tensor) -> Tensor:
-            x = algorithm.transform(x[None], terms)
-            x = x if self.feed.standardise is None else self.feed.standardise.forward(x)
-            return algorithm.loss(self.replica.model, x, y[None], terms)
-
-        def losses_of_client(values: list, rows: Terms, x: Tensor, y: Tensor) -> Tensor:
-            return lending(replicas, values, lambda: vmap(partial(loss, rows | fixed))(x, y))
-
-        def correct(gradient: Tensor, weights: Tensor, rows: Terms) -> Tensor:
-            corrected = algorithm.correct(gradient, weights, rows | fixed)
-            return gradient if corrected is None else corrected
-
-        with self.autocast(), PlainRules():
-            each = vmap(losses_of_client)(
-                values, rows, *(t.unflatten(0, (count, size)) for t in (x, y))
-            )
-        real = batch[..., -1].float()
-        sums = (each * real).sum(1)
-        parts = torch.autograd.grad((sums / real.sum(1)).sum(), leaves, materialize_grads=True)
-        with torch.no_grad():
-            torch._foreach_copy_(self._views(gradient), list(parts))
-            hook = vmap(correct) if self.correct else None
-            states = [state[:count] for state in self.states]
-            update(
-                hook,
-                self.optimiser,
-                self.recipe.clip_norm,
-                gradient,
-                weights,
-                states,
-                self.rate,
-                rows,
-            )
-            self.losses[:count].add_(sums)
+    def _noise_generators(self, group: list[Client], round_: int) -> list[torch.Generator]:
+        if self.feed.noise is None:
+            return []
+        seeds = [derived_seed(self.seed, Draw.STEP, round_, client.index) for client in group]
+        return [torch.Generator(self.device).manual_seed(seed) for seed in seeds]
 
     @torch.no_grad()
     def logits(
-        self, models: Snapshot, counters: list[Tensor], transform: nn.Module | None, x: list[Tensor]
+        self, models: Snapshot, counters: list[Tensor], transform: nn.Module | None, x: Tensor
     ) -> Tensor:
-        if len(models.weights) < WORTH_STACKING or not any(self.exact.values()):
+        if len(models.weights) < WORTH_STACKING or self.plan.own_code:
             return super().logits(models, counters, transform, x)
+
+        def logits_of_model(batch: Tensor, values: list[Tensor]) -> Tensor:
+            with _with_values(self.replica, values):
+                return logits_in(self.replica.model(batch), self.feed.classes)
+
         self.replica.train(False)
+        views = self.replica.views(models.weights)
+        batches = [self.test_input(batch, transform) for batch in x.split(self.plan.scoring_batch)]
+        try:
+            with self.autocast():
+                return torch.cat(
+                    [vmap(partial(logits_of_model, b))(views).float() for b in batches], 1
+                )
+        except REFUSALS:
+            return super().logits(models, counters, transform, x)
 
-        def answers(batch: Tensor, values: list[Tensor]) -> Tensor:
-            return lending(
-                [self.replica],
-                [values],
-                lambda: logits_in(self.replica.model(batch), self.feed.classes),
-            )
 
-        with self.autocast():
-            batches = (self.test_input(batch, transform) for batch in x)
-            views = self.replica.views(models.weights)
-            return torch.cat([vmap(partial(answers, b))(views).float() for b in batches], 1)
+def _with_values(replica: Replica, values: list[Tensor]) -> Any:
+    return with_parameters(replica.model, dict(zip(replica.parameters, values, strict=True)))
+
+
+def _padded_table(batches: list[Batches]) -> tuple[np.ndarray, np.ndarray]:
+    """Clients × steps × samples, and each batch's size. A last column marks the real samples."""
+    first = batches[0]
+    sizes = np.zeros((len(batches), len(first.sizes)), np.int64)
+    for row, own in enumerate(batches):
+        sizes[row, : len(own.sizes)] = own.sizes
+    real = np.arange(sizes.max()) < sizes[..., None]
+    table = np.zeros((*real.shape, first.table.shape[1] + 1), np.int64)
+    table[..., 0] = first.table[0, 0]
+    table[..., -1] = real
+    table[real, :-1] = np.concatenate([own.table for own in batches])
+    return table, sizes
+
+
+class VmapRules(TorchFunctionMode):
+    """Stands in for those of vmap's own rules that are slow, or wrong."""
+
+    def __init__(self, plain_labels: bool) -> None:
+        super().__init__()
+        self.plain_labels = plain_labels  # cross-entropy has no options, and ignores no label
+
+    def __torch_function__(
+        self, function: Any, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is F.linear and len(args) == 3 and args[2] is not None:
+            return args[0] @ args[1].mT + args[2]
+        if function is F.cross_entropy and self.plain_labels:
+            picked = args[0].log_softmax(1).gather(1, args[1][:, None])
+            return -picked.view(()) if len(picked) == 1 else -picked.mean()
+        if function in (F.embedding, F.embedding_bag):
+            options = ("max_norm", "scale_grad_by_freq", "sparse")
+            if kwargs.get("padding_idx") is not None or any(map(kwargs.get, options)):
+                raise NotImplementedError("vmap takes an embedding's options for one client's")
+        return function(*args, **kwargs)

@@ -1,131 +1,89 @@
-"""Replay a small step on a CPU as a list of operators, without Python's, autograd's or vmap's cost.
+"""Record a small step on a CPU as a list of operators, which runs without Python's cost.
 
 As in a CUDA graph, every tensor keeps its address. So a view is made once and never again, and
 each operator writes where it wrote when it was recorded.
 """
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedlib.engine.fast.internals import Watch, aten
+from fedlib.engine.fast import internals
+from fedlib.engine.fast.internals import Operator, OperatorMode
 
-MOST_BYTES = 2**28  # for one lane's tapes; further kinds of step run unrecorded
-
-
-@functools.cache
-def _writing(operator: Any) -> tuple[Any, list[str]] | None:
-    """The operator's twin that writes into given tensors, and what it calls them."""
-
-    def inputs(overload: Any) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
-
-    for name in operator.overloadpacket.overloads():
-        twin = getattr(operator.overloadpacket, name)
-        outputs = [a.name for a in twin._schema.arguments if a.is_out]
-        if outputs and inputs(twin) == inputs(operator) and torch.Tag.generated not in twin.tags:
-            return twin._op, outputs
-    return None
+aten = torch.ops.aten
 
 
-def _fixed(value: Any) -> Any:
-    """With its shape and strides as they are now."""
-    if isinstance(value, list | tuple):
-        return [_fixed(item) for item in value]
-    return value.detach() if isinstance(value, Tensor) else value
-
-
-def _are_views(results: list, arguments: list) -> bool:
-    """Judged by their memory: some operators give a view or a copy as the need is."""
-    homes = {a.untyped_storage().data_ptr() for a in arguments[:1] if isinstance(a, Tensor)}
-    return all(t is not None and t.untyped_storage().data_ptr() in homes for t in results)
-
-
-def _copy_results(operator: Any, targets: list, *args: Any, **kwargs: Any) -> None:
-    results = operator(*args, **kwargs)
-    for target, result in zip(
-        targets, [results] if isinstance(results, Tensor) else results, strict=True
-    ):
-        if target is not None:
-            target.copy_(result)
-
-
-class Tape(Watch):
+class Tape(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Callable[[], Any]] = []
-        self.bytes, self.replayable = 0, True
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        given, named = _fixed(args), {name: _fixed(v) for name, v in (kwargs or {}).items()}
-        result = operator(*args, **kwargs or {})
-        made, tags = _fixed(result if isinstance(result, list | tuple) else [result]), operator.tags
-        by_position = operator is aten.index.Tensor and all(
-            i is None or i.dtype == torch.int64 for i in args[1]
-        )
-        if not all(t is None or isinstance(t, Tensor) and t.layout == torch.strided for t in made):
-            self.replayable = False  # it read a value, such as by .item()
-        elif torch.Tag.dynamic_output_shape in tags and not by_position:
-            self.replayable = False
-        elif operator is aten.lift_fresh.default:
-            self.calls.append(functools.partial(made[0].copy_, result.clone()))
-        elif operator._schema.is_mutable:
-            if torch.Tag.inplace_view not in tags:
-                self.calls.append(functools.partial(operator._op, *given, **named))
-        elif _are_views(made, given):
-            pass
-        else:
-            self.bytes += sum(t.nbytes for t in made if t is not None)
-            self.calls.append(self._into(made, operator, given, named))
-        return result
-
-    @staticmethod
-    def _into(made: list, operator: Any, given: list, named: dict) -> Callable[[], Any]:
-        if operator in (aten._to_copy.default, aten.clone.default):
-            return functools.partial(made[0].copy_, given[0])
-        if (
-            (twin := _writing(operator))
-            and len(twin[1]) == len(made)
-            and all(t is not None for t in made)
-        ):
-            return functools.partial(
-                twin[0], *given, **named, **dict(zip(twin[1], made, strict=True))
-            )
-        return functools.partial(_copy_results, operator._op, made, *given, **named)
+        self.calls: list[Callable[[], object]] = []
+        self.bytes = 0
+        self.replayable = True
 
     def replay(self) -> None:
         with torch.inference_mode():
             for call in self.calls:
                 call()
 
+    def __torch_dispatch__(
+        self, operator: Operator, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        given = _pinned(args)
+        named = {name: _pinned(value) for name, value in (kwargs or {}).items()}
+        result = operator(*args, **kwargs or {})
+        made = _pinned(result if isinstance(result, list | tuple) else [result])
+        if not self.replayable or _depends_on_values(operator, args, made):
+            self.replayable = False
+        elif operator is aten.lift_fresh.default:
+            self.calls.append(partial(made[0].copy_, result.clone()))
+        elif internals.changes_its_input(operator) and _are_views(made, [*given, *named.values()]):
+            if torch.Tag.inplace_view not in operator.tags:
+                self.calls.append(partial(internals.without_wrapper(operator), *given, **named))
+        elif not _are_views(made, given[:1]) or internals.changes_its_input(operator):
+            self.bytes += sum(tensor.nbytes for tensor in made if tensor is not None)
+            self.calls.append(_writing_into(made, operator, given, named))
+        return result
 
-class Tapes:
-    """One lane's tapes: one for each shape of batch and set of terms that has come back."""
 
-    def __init__(self, randomness: Callable[[], AbstractContextManager]) -> None:
-        self.randomness, self.bytes = randomness, 0
-        self.seen: Counter[Hashable] = Counter()
-        self.captured: dict[Hashable, tuple[Tape, Tensor]] = {}
+def _pinned(value: Any) -> Any:
+    """With its shape and strides as they are now."""
+    if isinstance(value, list | tuple):
+        return [_pinned(item) for item in value]
+    return value.detach() if isinstance(value, Tensor) else value
 
-    def run(self, step: Callable[[Tensor], None], batch: Tensor, terms: Hashable) -> None:
-        if found := self.captured.get(kind := (batch.shape, terms)):
-            found[1].copy_(batch)
-            with self.randomness():
-                found[0].replay()
-            return
-        self.seen[kind] += 1
-        if self.seen[kind] != 2 or self.bytes > MOST_BYTES:
-            step(batch)
-            return
-        table = batch.clone()
-        with Tape() as tape:
-            step(table)
-        if tape.replayable:
-            self.captured[kind], self.bytes = (tape, table), self.bytes + tape.bytes
+
+def _depends_on_values(operator: Operator, args: tuple, made: list) -> bool:
+    """Whether Python, or a tensor's shape, learns of a value, as by `.item()` or a mask."""
+    if not all(t is None or isinstance(t, Tensor) and t.layout == torch.strided for t in made):
+        return True
+    if operator is aten.index.Tensor:
+        return not all(index is None or index.dtype == torch.int64 for index in args[1])
+    return torch.Tag.dynamic_output_shape in operator.tags
+
+
+def _are_views(made: list, arguments: list) -> bool:
+    """Judged by their memory: some operators give a view or a copy as the need is."""
+    homes = {a.untyped_storage().data_ptr() for a in arguments if isinstance(a, Tensor)}
+    return all(t is None or t.untyped_storage().data_ptr() in homes for t in made)
+
+
+def _writing_into(made: list, operator: Operator, given: list, named: dict) -> Callable[[], object]:
+    if operator in (aten._to_copy.default, aten.clone.default):
+        return partial(made[0].copy_, given[0])
+    twin, outputs = internals.out_variant(operator)
+    if len(outputs) == len(made) and all(tensor is not None for tensor in made):
+        targets = dict(zip(outputs, made, strict=True))
+        return partial(internals.without_wrapper(twin), *given, **named, **targets)
+    return partial(_copy_results, internals.without_wrapper(operator), made, *given, **named)
+
+
+def _copy_results(call: Callable[..., Any], targets: list, /, *args: Any, **kwargs: Any) -> None:
+    results = call(*args, **kwargs)
+    results = [results] if isinstance(results, Tensor) else results
+    for target, result in zip(targets, results, strict=True):
+        if target is not None:
+            target.copy_(result)

@@ -1,0 +1,67 @@
+"""Whether an algorithm or a layer runs a user's own code, and whether anyone vouches for it."""
+
+import difflib
+from collections.abc import Iterator
+
+from fedlib.algorithms.base import HOOKS, FedAvg
+from fedlib.errors import InputError
+
+KNOWN_MODULES = ("fedlib.", "torch.nn.modules.")
+KNOWN_CLASSES = {
+    ("torchvision.models.resnet", name) for name in ("ResNet", "BasicBlock", "Bottleneck")
+}
+NO_PART_OF_TRAINING = ("name", "check", "extra_repr", "reset_parameters")
+
+
+def _methods(kind: type) -> dict[str, object]:
+    return {
+        name: member
+        for name, member in vars(kind).items()
+        if callable(member) or isinstance(member, property | classmethod)
+        if name == "__call__" or not (name.startswith("__") or name in NO_PART_OF_TRAINING)
+    }
+
+
+def own_classes(thing: object) -> list[type]:
+    """The classes that give it methods, other than the library's and torch's stock layers."""
+    return [
+        kind
+        for kind in type(thing).__mro__
+        if not kind.__module__.startswith(KNOWN_MODULES)
+        and (kind.__module__, kind.__name__) not in KNOWN_CLASSES
+        and _methods(kind)
+    ]
+
+
+def is_built_in(algorithm: FedAvg) -> bool:
+    return not own_classes(algorithm) and not vars(algorithm).keys() & HOOKS
+
+
+def is_vouched_for(thing: object) -> bool:
+    """A class that sets `replayable` speaks for itself and its bases, and not for subclasses."""
+    if "replayable" in vars(thing):
+        return bool(vars(thing)["replayable"])
+    vouchers = [kind for kind in type(thing).__mro__ if vars(kind).get("replayable")]
+    patched = any(hasattr(type(thing), name) and callable(v) for name, v in vars(thing).items())
+    covered = all(any(issubclass(v, kind) for v in vouchers) for kind in own_classes(thing))
+    return covered and not patched and getattr(thing, "replayable", True)
+
+
+def check_spelling(algorithm: FedAvg) -> None:
+    """Refuse a method that is nearly a hook's name, unless the class itself calls it."""
+    methods = {k: v for kind in own_classes(algorithm) for k, v in _methods(kind).items()}
+    called = {name for method in methods.values() for name in _names_in(method)}
+    for name in methods.keys() - called - set(dir(FedAvg)):
+        close = difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.8)
+        if close and close[0] not in methods:
+            raise InputError(
+                f"{type(algorithm).__name__}.{name} would never be called; did you mean "
+                f"`{close[0]}`? If it is no hook, give it another name"
+            )
+
+
+def _names_in(code: object) -> Iterator[str]:
+    code = getattr(code, "__code__", code)
+    yield from getattr(code, "co_names", ())
+    for constant in getattr(code, "co_consts", ()):
+        yield from _names_in(constant)

@@ -1,0 +1,135 @@
+"""The clients' half of a round: from a broadcast, its own state and its own rows, an upload."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from fedlib.algorithms.authorship import is_built_in
+from fedlib.algorithms.base import overrides
+from fedlib.algorithms.context import Client, Server, Snapshot, Tensors, Upload
+from fedlib.engine import hardware
+from fedlib.engine.personal import Personal
+from fedlib.engine.plan import Setup
+from fedlib.engine.randomness import Draw, Generators, derived_seed
+from fedlib.engine.server import Broadcast, check_upload
+from fedlib.engine.step import NOTHING, Steps, Trained, Worker
+from fedlib.errors import InputError
+
+
+class ClientHalf:
+    """The clients whose rows are in the feed: all of them in a simulation, and one at a site."""
+
+    def __init__(self, setup: Setup, first_server: Server, personal: Personal | None) -> None:
+        self.algorithm = setup.algorithm
+        self.feed = setup.feed
+        self.plan = setup.plan
+        self.seed = setup.seed
+        self.first_server = first_server
+        self.personal = personal
+        self.states: dict[int, Tensors] = {}  # each one's `client.state`
+        self.kept: dict[int, Tensors] = {}  # each one's personal layers
+        self.begins = overrides(self.algorithm, "begin")
+        self.finishes = overrides(self.algorithm, "finish", "send")
+        self.may_draw = not is_built_in(self.algorithm)
+
+    def train(self, worker: Worker, group: list[int], broadcast: Broadcast) -> Steps[list[Upload]]:
+        server = self.server_in(broadcast)
+        clients = [self._begin(index, broadcast, server) for index in group]
+        uploads = {}
+
+        def finish(client: Client, trained: Trained) -> None:
+            uploads[client.index] = self._finish(client, trained, server)
+
+        yield from worker.train(clients, broadcast.round, finish)
+        return [uploads[index] for index in group]
+
+    def predict(
+        self, worker: Worker, x: Tensor, broadcast: Broadcast, index: int | None = None
+    ) -> Tensor:
+        """The log-probabilities of one client's model, or of the shared one."""
+        model, counters = self.model_of(index, broadcast)
+        models = Snapshot(model.weights[None], model.buffers[None])
+        [logits] = worker.logits(models, counters, self.test_transform(broadcast), x)
+        return logits.double().log_softmax(1)
+
+    def model_of(self, index: int | None, broadcast: Broadcast) -> tuple[Snapshot, list[Tensor]]:
+        shared = Snapshot(broadcast.weights, broadcast.buffers)
+        if self.personal is None or index not in self.kept:
+            return shared, broadcast.counters
+        hardware.record_stream(self.kept[index].values())
+        return self.personal.put(self.kept[index], shared, broadcast.counters)
+
+    def test_transform(self, broadcast: Broadcast) -> nn.Module | None:
+        if not overrides(self.algorithm, "test_transform"):
+            return None
+        with self._seeded(Draw.SCORING, broadcast.round):
+            return self.algorithm.test_transform(self.server_in(broadcast))
+
+    def server_in(self, broadcast: Broadcast) -> Server:
+        """The server as the clients' hooks see it."""
+        return dataclasses.replace(
+            self.first_server,
+            round=broadcast.round,
+            cohort=broadcast.cohort,
+            weights=broadcast.weights,
+            buffers=broadcast.buffers,
+            counters=broadcast.counters,
+            state=broadcast.state,
+        )
+
+    def _begin(self, index: int, broadcast: Broadcast, server: Server) -> Client:
+        samples = len(self.feed.rows[index])
+        start, counters = self.model_of(index, broadcast)
+        client = Client(
+            index=index,
+            label_counts=self.feed.label_counts[index],
+            share=samples / broadcast.all_samples,
+            weight=samples / broadcast.cohort_samples,
+            steps=self.feed.steps(index, self.plan.least_batch),
+            state=self.states.pop(index, {}),
+            start=start,
+            counters=counters,
+        )
+        hardware.record_stream(client.state.values())
+        terms = {}
+        if self.begins:
+            with self._seeded(Draw.BEGIN, server.round, index):
+                terms = self.algorithm.begin(client, server)
+        if not isinstance(terms, dict):
+            raise InputError(f"`begin` must return a dict of terms, not {type(terms).__name__}")
+        vars(client)["terms"] = terms
+        return client
+
+    def _finish(self, client: Client, trained: Trained, server: Server) -> Upload:
+        vars(client)["terms"] = trained.terms
+        if self.finishes:
+            with self._seeded(Draw.FINISH, server.round, client.index):
+                extras = self.algorithm.finish(client, trained.model, server)
+                upload = self._upload(client, trained, server, self._as_tensors(extras or {}))
+                upload = check_upload("send", self.algorithm.send(client, upload, server))
+        else:
+            upload = self._upload(client, trained, server, {})
+        if client.state:
+            self.states[client.index] = self._as_tensors(client.state)
+        return upload
+
+    def _upload(self, client: Client, trained: Trained, server: Server, extras: Tensors) -> Upload:
+        model, counters = trained.model, trained.counters
+        if self.personal:  # what is personal never leaves
+            self.kept[client.index] = self.personal.take(model, counters)
+            unsent = self.personal.take(server.snapshot, server.counters)
+            model, counters = self.personal.put(unsent, model, counters)
+        samples = len(self.feed.rows[client.index])
+        return Upload(model.weights, model.buffers, counters, extras, trained.loss, samples)
+
+    def _as_tensors(self, named: Mapping[str, object]) -> Tensors:
+        device = self.feed.device
+        return {name: torch.as_tensor(v, device=device).detach() for name, v in named.items()}
+
+    def _seeded(self, purpose: Draw, round_: int, index: int = 0) -> AbstractContextManager:
+        if not self.may_draw:
+            return NOTHING
+        return Generators(self.feed.device, derived_seed(self.seed, purpose, round_, index))

@@ -1,0 +1,165 @@
+"""The server's half of a round: it gives a broadcast, takes the uploads, and sees no sample."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedlib.algorithms.base import CLIENT_HOOKS, FedAvg, overrides, weighted_mean
+from fedlib.algorithms.context import Server, Snapshot, Tensors, Upload
+from fedlib.engine.personal import Personal
+from fedlib.engine.randomness import Draw, Generators, derived_seed, random_stream
+from fedlib.engine.replica import Replica, check_flat, slices_of
+from fedlib.errors import Diverged, InputError
+from fedlib.recipe import Recipe
+
+
+class Broadcast(NamedTuple):
+    """All that the clients learn in a round."""
+
+    round: int
+    cohort: int  # how many clients train
+    cohort_samples: int
+    all_samples: int
+    weights: Tensor
+    buffers: Tensor
+    counters: list[Tensor]
+    state: Tensors
+
+
+def new_server(
+    model: nn.Module, device: torch.device, recipe: Recipe, clients: int, shape: tuple[int, ...]
+) -> Server:
+    """The server of round 0, which either half can make for itself."""
+    replica = Replica(model, device)
+    weights, buffers = replica.snapshot()
+    server = Server(weights, buffers, replica.counters(), recipe, clients, shape)
+    server.slices = slices_of(replica.named)
+    server.buffer_slices = slices_of(replica.named_buffers(floats=True))
+    return server
+
+
+class ServerHalf:
+    """Of the clients it knows only their `names` and `sizes`."""
+
+    def __init__(
+        self,
+        algorithm: FedAvg,
+        server: Server,
+        names: Sequence[object],
+        sizes: np.ndarray,
+        personal: Personal | None,
+        seed: int,
+    ) -> None:
+        self.algorithm = algorithm
+        self.server = server
+        self.names = names
+        self.sizes = sizes
+        self.personal = personal
+        self.seed = seed
+        self.cohort: list[int] = []
+
+    def draw_cohort(self, round_: int, size: int | None = None) -> np.ndarray:
+        clients = len(self.sizes)
+        size = size or self.server.recipe.cohort_size(clients)
+        rng = random_stream(self.seed, Draw.COHORT, round_)
+        return np.sort(rng.choice(clients, size, replace=False))
+
+    def begin_round(self, size: int | None = None) -> Broadcast:
+        """Choose the `cohort`, whose uploads `end_round` expects in that order."""
+        self.server.round += 1
+        drawn = self.draw_cohort(self.server.round, size)
+        # Longest first fills the lanes evenly, and a fixed order makes the sums repeatable.
+        self.cohort = drawn[np.argsort(-self.sizes[drawn], kind="stable")].tolist()
+        self.server.cohort = len(self.cohort)
+        return self._broadcast(self.server.weights)
+
+    def end_round(self, uploads: Iterable[Upload]) -> float:
+        """Move to the next global model, and return the round's training loss."""
+        losses: list[Tensor] = []
+
+        def noting_losses() -> Iterator[Upload]:
+            for upload in uploads:
+                losses.append(upload.loss)
+                yield upload
+
+        generators = self._generators(Draw.SERVER)
+        combined = self._combine(noting_losses(), generators)
+        if not combined.loss.isfinite():
+            culprit = self.cohort[int(torch.stack(losses).isfinite().int().argmin())]
+            raise self.diverged(f"on client {self.names[culprit]}")
+        self._aggregate(combined, generators)
+        if not self.server.weights.sum().isfinite():
+            raise self.diverged("on the server")
+        return float(combined.loss)
+
+    def for_scoring(self) -> Broadcast:
+        """The broadcast of the model that is scored, and handed to the user."""
+        if not overrides(self.algorithm, "scored"):
+            return self._broadcast(self.server.weights)
+        with self._generators(Draw.SCORING):
+            weights = self.algorithm.scored(self.server)
+        return self._broadcast(check_flat("scored", weights, self.server.weights))
+
+    def diverged(self, where: str) -> Diverged:
+        recipe = self.server.recipe
+        remedy = f"lower learning_rate={recipe.learning_rate}"
+        if recipe.momentum:
+            remedy += " or momentum"
+        if recipe.clip_norm is None:
+            remedy += ", or set clip_norm"
+        return Diverged(
+            f"{self.algorithm.name} diverged in round {self.server.round}, {where}; {remedy}"
+        )
+
+    def _broadcast(self, weights: Tensor) -> Broadcast:
+        server = self.server
+        state = {}
+        if overrides(self.algorithm, *CLIENT_HOOKS):
+            unsent = vars(type(self.algorithm)).get("server_only", ())
+            state = {name: value for name, value in server.state.items() if name not in unsent}
+        return Broadcast(
+            round=server.round,
+            cohort=server.cohort,
+            cohort_samples=int(self.sizes[self.cohort].sum()),
+            all_samples=int(self.sizes.sum()),
+            weights=weights,
+            buffers=server.buffers,
+            counters=server.counters,
+            state=state,
+        )
+
+    def _combine(self, uploads: Iterator[Upload], generators: Generators) -> Upload:
+        """The seam on the uploads' way: they are summed as they come, or all seen at once."""
+        if not overrides(self.algorithm, "combine"):
+            return weighted_mean(self.server, uploads, int(self.sizes[self.cohort].sum()))
+        everyone = list(uploads)  # before taking the generators, which the clients need too
+        with generators:
+            return check_upload("combine", self.algorithm.combine(self.server, everyone))
+
+    def _aggregate(self, combined: Upload, generators: Generators) -> None:
+        server, personal = self.server, self.personal
+        unsent = personal.take(server.snapshot, server.counters) if personal else {}
+
+        def shared_part(model: Snapshot, counters: list[Tensor]) -> tuple[Snapshot, list[Tensor]]:
+            return personal.put(unsent, model, counters) if personal else (model, counters)
+
+        mean = Snapshot(check_flat("combine", combined.weights, server.weights), combined.buffers)
+        mean, server.counters = shared_part(mean, combined.counters)
+        server.buffers = mean.buffers
+        with generators:
+            weights = self.algorithm.aggregate(server, mean.weights, combined.extras)
+        model = Snapshot(check_flat("aggregate", weights, mean.weights), server.buffers)
+        server.weights, server.buffers = shared_part(model, server.counters)[0]
+
+    def _generators(self, purpose: Draw) -> Generators:
+        seed = derived_seed(self.seed, purpose, self.server.round)
+        return Generators(self.server.weights.device, seed)
+
+
+def check_upload(hook: str, value: object) -> Upload:
+    if not isinstance(value, Upload):
+        raise InputError(f"`{hook}` must return an fl.Upload, not {type(value).__name__}")
+    return value
