@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torchvision.transforms import Normalize
 
 import fedlib as fl
 from fedlib.runs import keys
@@ -76,6 +77,40 @@ def test_format_1_channels_last_weights_resume_to_the_same_history(
     )
     assert trained_rounds[0] == 3
     assert run.history["loss"][:4].tolist() == pytest.approx(EXPECTED[name], abs=1e-4)
+
+
+EXPECTED_2 = json.loads((SAMPLES / "expected-2.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["scaffold", "moon", "feddyn", "fedbn", "harmofl"])
+def test_format_2_checkpoints_are_found_under_their_own_keys(name, tmp_path, trained_rounds):
+    recipe = replace(RECIPE, model="cnn:2,norm=batch")
+    run = fl.train(
+        FEDERATION, name, recipe, checkpoint=copied("checkpoint-2", tmp_path), device="cpu"
+    )
+    assert trained_rounds == [3, 4]
+    assert run.history["loss"].tolist() == pytest.approx(EXPECTED_2[name], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["run-2-fedbn", "run-2-harmofl"])
+def test_format_2_saved_runs_load_and_predict(name):
+    [found] = fl.load_model(SAMPLES / name).predict_proba(torch.full((1, 1, 8, 8), 0.5).tril(), 1)
+    assert found.tolist() == pytest.approx(EXPECTED_2[name], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "layers", "marks"),
+    [
+        (fl.FedPer(2), [nn.Linear(64, 10), nn.Linear(10, 10)], {"test clients"}),
+        (fl.FedPer(2), [nn.BatchNorm1d(64), nn.Linear(64, 10)], {"test clients", "personal"}),
+        (fl.FedAvg(), [Normalize(0, 1), nn.Linear(64, 10)], {"layers"}),
+        (type("Own", (fl.FedAvg,), {"begin": lambda *_: {}})(), [nn.Linear(64, 10)], {"hooks"}),
+    ],
+)
+def test_only_the_runs_whose_results_changed_get_new_keys(algorithm, layers, marks):
+    layers.insert(isinstance(layers[0], Normalize), nn.Flatten())
+    whole = keys.specification(FEDERATION, algorithm, fl.Recipe(nn.Sequential(*layers)), 0)
+    assert whole.keys() - {"revision", "federation", "algorithm", "recipe", "seed"} == marks
 
 
 @pytest.mark.parametrize(

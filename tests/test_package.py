@@ -1,9 +1,11 @@
+import ast
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import fedlib
@@ -51,7 +53,12 @@ def test_the_docs_python_runs(page, tmp_path, monkeypatch):
     scope = {"__name__": "__main__"}
     for code in examples(page, "python"):
         exec(code, scope)
-    assert "fl" in scope
+    # Whatever an example trains must have learnt something, and whatever it sweeps must be done.
+    for value in scope.values():
+        if isinstance(value, fedlib.Run):
+            assert value.score > 1.2 / value.federation.dataset.classes
+        if isinstance(value, pd.DataFrame) and "status" in value:
+            assert set(value["status"]) == {"done"}
 
 
 COMMANDS = [
@@ -78,25 +85,46 @@ def test_the_docs_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-LAYERS = [
-    "errors specs display style memory metrics store kernels models recipe",
-    "data partition",
-    "algorithms engine runs",
-    "sweeps",
-    "selection",
-    "plots notebooks cli __main__",
-]
+def layers():
+    """The rows of docs/architecture.md's table of folders."""
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+    return {name: row for row, cell in enumerate(rows) for name in re.findall(r"`(\w+)", cell)}
+
+
+def imports_in(node):
+    """The first name after `fedlib` in every import that runs, wherever it stands."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for alias in node.names:
+            yield from re.findall(r"^fedlib\.(\w+)", prefix + alias.name)
+    for child in ast.iter_child_nodes(node):
+        yield from imports_in(child)
+
+
+def test_the_import_check_sees_every_form():
+    code = "import fedlib.a.b\nfrom fedlib import c, d\ndef f():\n    from fedlib.e import g"
+    assert list(imports_in(ast.parse(code))) == ["a", "c", "d", "e"]
 
 
 def test_imports_point_one_way():
-    level = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
+    level = layers()
     for path in set((ROOT / "fedlib").rglob("*.py")) - {ROOT / "fedlib/__init__.py"}:
         own = path.relative_to(ROOT / "fedlib").parts[0].removesuffix(".py")
-        used = re.findall(r"from fedlib\.(\w+)", path.read_text("utf-8"))
+        used = imports_in(ast.parse(path.read_text("utf-8")))
         assert [name for name in used if level[name] > level[own]] == [], path
 
 
-@pytest.mark.parametrize("name", ["Client", "Server", "Snapshot"])
+def test_private_calls_of_torch_are_in_one_file():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
+    found = [
+        p.name for p in (ROOT / "fedlib").rglob("*.py") if private.search(p.read_text("utf-8"))
+    ]
+    assert found == ["internals.py"]
+
+
+@pytest.mark.parametrize("name", ["Client", "Server", "Snapshot", "Upload"])
 def test_every_field_that_a_hook_is_handed_is_documented(name):
     kind = getattr(fedlib, name)
     assert re.findall(r"^\s*(\w+): ", kind.__doc__, re.M) == list(kind.__annotations__)

@@ -2,7 +2,6 @@
 
 import random
 import threading
-from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
@@ -49,13 +48,7 @@ class Generators:
 
     def __init__(self, device: torch.device = CPU, seed: int = 0, host: bool = True) -> None:
         self.on_device = torch.Generator(device)
-        self.swaps: list[Callable[[], None]] = [self._swap_cpu]
-        self.on_cpu = self.on_device
-        if device.type == "cuda":
-            self.on_cpu = torch.Generator()
-            self.swaps.append(self._swap_gpu)
-        if host:
-            self.swaps.append(self._swap_python)
+        self.on_cpu = self.on_device if device.type == "cpu" else torch.Generator()
         self.host = host
         self.depth = 0
         self.seed(seed)
@@ -78,32 +71,32 @@ class Generators:
         GLOBAL_GENERATORS.acquire()
         self.depth += 1
         if self.depth == 1:
-            self._swap()
+            self._swap_on_host()
+            if self.on_device is not self.on_cpu:
+                self.set_aside = self._give_gpu(self.on_device.graphsafe_get_state())
 
     def __exit__(self, *_: object) -> None:
         if self.depth == 1:
-            self._swap()
+            self._swap_on_host()
+            if self.on_device is not self.on_cpu:
+                self._give_gpu(self.set_aside)
         self.depth -= 1
         GLOBAL_GENERATORS.release()
 
-    def _swap(self) -> None:
-        for swap in self.swaps:
-            swap()
-
-    def _swap_cpu(self) -> None:
+    def _swap_on_host(self) -> None:
         theirs = torch.default_generator.get_state()
         torch.default_generator.set_state(self.on_cpu.get_state())
         self.on_cpu.set_state(theirs)
+        if self.host:
+            python, numpy = random.getstate(), np.random.mtrand.get_bit_generator()
+            random.setstate(self.python)
+            np.random.mtrand.set_bit_generator(self.numpy)
+            self.python, self.numpy = python, numpy
 
-    def _swap_gpu(self) -> None:
+    def _give_gpu(self, state: torch.Generator) -> torch.Generator:
+        """Point the GPU's global generator at this state, and return the one that it had."""
         torch.cuda.init()
         shared = torch.cuda.default_generators[self.on_device.device.index]
-        theirs = shared.graphsafe_get_state()
-        shared.graphsafe_set_state(self.on_device.graphsafe_get_state())
-        self.on_device.graphsafe_set_state(theirs)
-
-    def _swap_python(self) -> None:
-        python, numpy = random.getstate(), np.random.mtrand.get_bit_generator()
-        random.setstate(self.python)
-        np.random.mtrand.set_bit_generator(self.numpy)
-        self.python, self.numpy = python, numpy
+        before = shared.graphsafe_get_state()
+        shared.graphsafe_set_state(state)
+        return before

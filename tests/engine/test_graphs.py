@@ -52,6 +52,10 @@ class GraphSafeGenerator(torch.Generator):
 
 @pytest.fixture
 def with_graphs(monkeypatch):
+    def record(worker, step):
+        worker.generators._swap_on_host = lambda: None  # on a GPU the two share one state
+        return worker._record_graph(step)
+
     def train(*arguments):
         graphs = []
         monkeypatch.setattr(
@@ -59,7 +63,7 @@ def with_graphs(monkeypatch):
         )
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
         monkeypatch.setattr(torch, "Generator", GraphSafeGenerator)
-        monkeypatch.setattr(ReplayingWorker, "_record_tape", ReplayingWorker._record_graph)
+        monkeypatch.setattr(ReplayingWorker, "_record_tape", record)
         run = fl.train(*arguments, device="cpu", lanes=1, replay=True, stacked=False)
         return run, sum(graph.replays for graph in graphs)
 

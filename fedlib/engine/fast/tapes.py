@@ -36,7 +36,7 @@ class Tape(OperatorMode):
         named = {name: _pinned(value) for name, value in (kwargs or {}).items()}
         result = operator(*args, **kwargs or {})
         made = _pinned(result if isinstance(result, list | tuple) else [result])
-        if not self.replayable or _depends_on_values(operator, args, made):
+        if not self.replayable or _cannot_be_replayed(operator, args, made):
             self.replayable = False
         elif operator is aten.lift_fresh.default:
             self.calls.append(partial(made[0].copy_, result.clone()))
@@ -56,9 +56,11 @@ def _pinned(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _depends_on_values(operator: Operator, args: tuple, made: list) -> bool:
-    """Whether Python, or a tensor's shape, learns of a value, as by `.item()` or a mask."""
+def _cannot_be_replayed(operator: Operator, args: tuple, made: list) -> bool:
+    """As when Python, or a tensor's shape, learns of a value: by `.item()`, or by a mask."""
     if not all(t is None or isinstance(t, Tensor) and t.layout == torch.strided for t in made):
+        return True
+    if operator is aten.mkldnn_rnn_layer.default:  # it keeps its workspace only under autograd
         return True
     if operator is aten.index.Tensor:
         return not all(index is None or index.dtype == torch.int64 for index in args[1])
