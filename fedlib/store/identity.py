@@ -59,14 +59,6 @@ def describe(value: Any, seen: dict[int, tuple[Any, Any]] | None = None) -> Any:
     return seen[id(value)][1]
 
 
-def state_of(value: Any) -> object:
-    """Equal to an earlier one only if all that the value reaches is known to be the same."""
-    try:
-        return digest(describe(value))
-    except Exception:
-        return object()
-
-
 def _describe(value: Any, part: Describer) -> Any:
     if isinstance(value, list | tuple | dict | set | frozenset):
         return _describe_collection(value, part)

@@ -18,7 +18,7 @@ from fedlib import memory
 from fedlib.data import sources
 from fedlib.data.dataset import Dataset
 from fedlib.engine import hardware
-from fedlib.engine.simulation import Resources
+from fedlib.engine.plan import Resources
 from fedlib.errors import InputError
 from fedlib.store.files import cache_folder
 from fedlib.store.identity import digest

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedlib.display import bar
-from fedlib.engine.simulation import Resources
+from fedlib.engine.plan import Resources
 from fedlib.errors import InputError, check_number
 from fedlib.store.files import check_writable, results_folder
 from fedlib.sweeps import pools, tables

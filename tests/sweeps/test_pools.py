@@ -27,8 +27,8 @@ class Noted(fl.Job):
     pinned = True
 
     def work(self, simulation, path, result, progress):
-        result |= {"pid": os.getpid(), "replay": simulation.using.replay}
-        simulation.using.is_small.set()
+        result |= {"pid": os.getpid(), "replay": simulation.resources.replay}
+        simulation.resources.is_small.set()
         self.meanwhile()
         super().work(simulation, path, result, progress)
 
@@ -106,7 +106,7 @@ def test_a_job_that_cannot_be_pickled_runs_here_and_the_next_ones_still_spread(c
         pinned = True
 
         def work(self, simulation, path, result, progress):
-            result |= {"pid": os.getpid(), "replay": simulation.using.replay}
+            result |= {"pid": os.getpid(), "replay": simulation.resources.replay}
             super().work(simulation, path, result, progress)
 
     cores(2)
