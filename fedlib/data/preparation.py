@@ -1,6 +1,7 @@
 """From samples as users hold them to what a network reads. A saved model carries all of it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -161,14 +162,41 @@ class Standardise(nn.Module):
         """
         if x.dtype == torch.uint8:
             return cls._for_pixels(x)
-        # Features lie along a table's columns, an image's first axis, or a series' shorter one.
+        if x.ndim == 2:
+            return cls.merged([cls.summarise(x)], tokens)
+        # Features lie along an image's first axis, or a series' shorter one.
         axis = 2 if x.ndim == 3 and x.shape[2] < x.shape[1] else 1
         others = [a for a in range(x.ndim) if a != axis or x.ndim == 3 and x.shape[1] == x.shape[2]]
-        sample = x if x.ndim == 2 else x[:: -(-x.numel() // STATISTICS_FROM)]
+        sample = x[:: -(-x.numel() // STATISTICS_FROM)]
         deviation, mean = torch.std_mean(sample.float(), others, correction=0, keepdim=True)
+        return cls._unless_near(mean, deviation, tokens)
+
+    @staticmethod
+    def summarise(x: Tensor) -> dict[str, Tensor]:
+        """What a client says of its rows of a table, for `merged`."""
+        deviation, mean = torch.std_mean(x.float(), 0, correction=0)
+        is_flag = ((x == 0) | (x == 1)).all(0)
+        rows = mean.new_tensor([len(x)], dtype=torch.int64)
+        return {"rows": rows, "mean": mean, "deviation": deviation, "is_flag": is_flag}
+
+    @classmethod
+    def merged(
+        cls, summaries: Sequence[dict[str, Any]], tokens: Tensor | None = None
+    ) -> "Standardise | None":
+        """As if fitted to all of those clients' rows."""
+        said = {k: torch.stack([torch.as_tensor(s[k]) for s in summaries]) for k in summaries[0]}
+        shares = said["rows"].double() / said["rows"].sum()
+        mean = (shares * said["mean"]).sum(0, keepdim=True)
+        squares = said["deviation"].double().square() + (said["mean"] - mean).square()
+        deviation = (shares * squares).sum(0, keepdim=True).sqrt()
+        deviation[:, said["is_flag"].all(0)] = 1  # scaled, a rare flag would drown the rest
+        return cls._unless_near(mean.float(), deviation.float(), tokens)
+
+    @classmethod
+    def _unless_near(
+        cls, mean: Tensor, deviation: Tensor, tokens: Tensor | None
+    ) -> "Standardise | None":
         deviation[deviation <= 1e-6 * mean.abs()] = 1
-        if x.ndim == 2:  # scaled, a rare category's flag would drown the other columns
-            deviation[((x == 0) | (x == 1)).all(0, keepdim=True)] = 1
         if tokens is not None:
             mean, deviation = torch.where(tokens, 0, mean), torch.where(tokens, 1, deviation)
         near = (deviation <= NEAR) & (deviation >= 1 / NEAR) & (mean.abs() <= 2 * deviation)
