@@ -174,7 +174,11 @@ class Dataset:
         if len(ids) != self.given_count:
             raise InputError(f"x_train has {self.given_count:,} rows, but groups has {len(ids):,}")
         distinct, groups = encode(ids[self.given_rows])
-        self.groups = groups if len(distinct) < len(groups) else None
+        owners = self.parts["train"].clients
+        if owners is not None and pd.Series(groups).groupby(owners).nunique().max() == 1:
+            self.notes.append("each client is one person, who is both trained and scored on")
+        elif len(distinct) < len(groups):
+            self.groups = groups
 
     def together(self) -> np.ndarray | None:
         """A number shared by training samples that must not be parted: a person's, or copies."""
@@ -348,8 +352,8 @@ def _read(part: str, x: Any, schema: Schema) -> np.ndarray:
     """A reader gives a table's values. A user gives its DataFrame."""
     if isinstance(x, pd.DataFrame):
         return schema.read_inputs(Sheet(f"x_{part}", x))
-    if not schema.with_role("label"):
-        raise InputError(f"x_train is a DataFrame, so x_{part} must be one too")
+    if not schema.with_role("label") or np.shape(x)[1:] != (len(schema.inputs),):
+        raise InputError(f"a table's columns go by name, so x_{part} must be a DataFrame")
     return x
 
 

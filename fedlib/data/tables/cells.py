@@ -4,6 +4,7 @@ A column's cells are an Arrow array of text, or of numbers where the file stores
 """
 
 import contextlib
+import functools
 import itertools
 import re
 import unicodedata
@@ -19,7 +20,7 @@ import pyarrow.compute as pc
 from fedlib.data.labels import as_name
 
 ANY_UNIT = "*"
-CURRENCY = "[$€£¥₹]|USD|EUR|GBP|CHF"
+CURRENCY = r"[A-Z]{0,2}\$|[€£¥₹]|USD|EUR|GBP|CHF"
 QUANTITY = (
     rf"^(?P<sign>[-+−–(]?)(?P<currency>{CURRENCY}|) ?(?P<minus>[-−]?)"
     r"(?P<digits>[.,]?\d[\d.,'’ \x{a0}\x{202f}]*(?:[eE][-+]?\d+)?)\)? ?"
@@ -30,6 +31,7 @@ SPELLINGS = {  # of a number's digits, by its decimal mark
     rf"([{mark}]\d*)?([eE][-+]?\d+)?$"
     for mark, other in (".,", ",.")
 }
+TRUE_OR_FALSE = "^(?i:true|false|0|1)$"
 DURATION = r"^(-?\d+ days?,? \+?)?\d+:\d\d(:\d\d(\.\d+)?)?$"
 MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
 DATE = (
@@ -66,6 +68,7 @@ def key_of(name: Any) -> str:
     return re.sub(r"^0+(?=\d+$)|(?<=.)\.$", "", text)
 
 
+@functools.lru_cache(2**16, typed=True)
 def column_key(name: Any) -> str:
     return tidy_name(name).casefold().replace("_", " ")
 
@@ -190,20 +193,33 @@ def as_numbers(cells: pa.Array, unit: str, mark: str) -> np.ndarray:
         raise BadCell(present, "lacks the column's unit, %; add it")
     if not is_text(cells):
         values = cells.to_numpy(False).astype(float)
-    elif matches(cells.drop_null()[:1], "^(?i:true|false)$").any():
-        _check(present, matches(cells, "^(?i:true|false)$"), "is neither true nor false")
-        values = np.where(present, matches(cells, "^(?i:true)$"), np.nan)
+    elif _is_true_or_false(cells[:100]) and _is_true_or_false(cells):
+        values = np.where(present, matches(cells, "^(?i:true|1)$"), np.nan)
     else:
         values = _parse_numbers(cells, present, unit, mark)
     _check(present, np.abs(values) <= np.finfo(np.float32).max, "is infinite, or too large")
     return values
 
 
+def _is_true_or_false(cells: pa.Array) -> bool:
+    return bool(matches(cells.drop_null(), TRUE_OR_FALSE).all())
+
+
+def plain_numbers(cells: pa.Array) -> np.ndarray | None:
+    """None unless all are written as a program writes them."""
+    try:
+        cells[:100].cast(pa.float64())  # a whole column is slow to fail
+        return cells.cast(pa.float64(), safe=False).to_numpy(False)
+    except pa.ArrowInvalid:
+        return None
+
+
 def _parse_numbers(cells: pa.Array, present: np.ndarray, unit: str, mark: str) -> np.ndarray:
-    if mark != "," or not matches(cells, "[.,]").any():
-        with contextlib.suppress(pa.ArrowInvalid):
-            cells[:100].cast(pa.float64())  # a whole column is slow to fail
-            return cells.cast(pa.float64()).to_numpy(False)
+    plain = cells
+    if mark == ",":  # points may now part thousands, and must not pass for decimal ones
+        plain = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
+    if (values := plain_numbers(plain)) is not None:
+        return values
     negative, digits, units = split_quantities(cells)
     fits = {decimal: matches(digits, spelling) for decimal, spelling in SPELLINGS.items()}
     best = max(fits, key=lambda decimal: (fits[decimal].sum(), decimal == mark))

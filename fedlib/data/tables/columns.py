@@ -95,10 +95,10 @@ class Encoding:
     """One column's inputs. A number has one, and a flag if it has gaps.
 
     A category has one for gaps if it has any, one for each that is `kept`, and one for all that
-    are `pooled`. `gaps` and `pooled` count training rows.
+    are `pooled`. `gaps` and `pooled` count training rows. One that teaches nothing has none.
     """
 
-    gaps: int
+    gaps: int = 0
     fill: float | None = None
     kept: tuple[str, ...] = ()
     pooled: int = 0
@@ -111,6 +111,8 @@ class Encoding:
         return [*flag, *(f"{column}: {name}" for name in self.kept), *rare]
 
     def write(self, column: Column, values: np.ndarray, x: np.ndarray) -> None:
+        if self == Encoding():
+            return
         gaps = np.isnan(values)
         if self.fill is not None:
             x[:, 0] = np.where(gaps, self.fill, values)
@@ -127,6 +129,8 @@ class Encoding:
         x[chosen >= 0, chosen[chosen >= 0]] = 1
 
     def describe(self, column: Column) -> str:
+        if self == Encoding():
+            return "left out: the training rows do not differ in it"
         if self.fill is None:
             shown = [*self.kept[:5], "…"] if len(self.kept) > 5 else self.kept
             text = f"an input for each of {len(self.kept)} categories: {', '.join(shown)}"
@@ -156,8 +160,6 @@ class Table:
         inputs = schema.inputs
         total = _total(ask({}))
         sizes = total["rows"] - np.asarray(total["gaps"], int)
-        if not sizes.any():
-            raise InputError("the table has no column to learn from")
         medians = iter(_medians(ask, sizes[_is_numeric(inputs)]).tolist())
         counts = iter(total["categories"])
         encodings = []
@@ -167,9 +169,13 @@ class Table:
                 own = {name: next(counts) for name in column.categories}
                 kept = tuple(name for name in own if own[name] >= FEWEST_ROWS)
                 pooled = next(counts) + sum(n for n in own.values() if n < FEWEST_ROWS)
-                encodings.append(Encoding(gaps, kept=kept, pooled=int(pooled)))
+                encoding = Encoding(gaps, kept=kept, pooled=int(pooled))
             else:
-                encodings.append(Encoding(gaps, fill=next(medians)))
+                encoding = Encoding(gaps, fill=next(medians))
+            is_constant = column.kind == "category" and len(encoding.names("")) == 1
+            encodings.append(encoding if size and not is_constant else Encoding())
+        if set(encodings) <= {Encoding()}:
+            raise InputError("the table has no column to learn from")
         return cls(schema, tuple(encodings), reordered=inputs != schema.with_role("input"))
 
     def _columns(self) -> Iterable[tuple[Column, Encoding, slice]]:
@@ -224,7 +230,7 @@ class Table:
         values = self.schema.read_inputs(sheet)
         for own, (column, encoding, _) in zip(values.T, self._columns(), strict=True):
             strangers = own == len(column.categories)
-            if column.kind == "category" and not encoding.pooled and strangers.any():
+            if encoding.kept and not encoding.pooled and strangers.any():
                 problem = "is a category that training never saw, and sets no input"
                 told = sheet.misfit(column.name, int(strangers.argmax()), problem)
                 warnings.warn(str(told), stacklevel=2)

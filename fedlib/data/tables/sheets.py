@@ -47,8 +47,9 @@ class Sheet:
         self.frame = frame
         self.names: list[str] = []
         self._columns: dict[str, list[pd.Series]] = defaultdict(list)
+        self._cells: dict[str, pa.Array] = {}
         for name, column in frame.items():
-            if tidy_name(name) or column.notna().any():  # not an empty column beside the table
+            if str(name).strip() or column.notna().any():  # not an empty column beside the table
                 self.names.append(tidy_name(name) or "unnamed")
                 self._columns[column_key(self.names[-1])].append(column)
 
@@ -65,15 +66,13 @@ class Sheet:
         return columns[0]
 
     def cells(self, name: str) -> pa.Array:
-        column = self.column(name)
-        if column.dtype == object:
-            column = column.infer_objects()
-        if column.dtype.kind == "f":
-            return pa.array(column.to_numpy(float, na_value=np.nan), from_pandas=True)
-        if column.dtype.kind in "iu":
-            return pa.chunked_array(pa.array(column)).combine_chunks()
-        text = pa.chunked_array(pa.array(column.astype("string[pyarrow]"))).combine_chunks()
-        return pc.utf8_trim_whitespace(text.cast(pa.large_string()))
+        if name not in self._cells:
+            try:
+                self._cells[name] = _as_cells(self.column(name))
+            except UnicodeError as error:
+                problem = f"column {name!r} holds no text or numbers; name it in `ignore`"
+                raise Misfit(f"{self.source}: {problem}", name) from error
+        return self._cells[name]
 
     def select(self, names: Sequence[str]) -> pd.DataFrame:
         """Those of these columns that it has, as they were written."""
@@ -86,7 +85,20 @@ class Sheet:
 
     def misfit(self, name: str, position: int, problem: str) -> Misfit:
         place = f"{self.source}, row {self.frame.index[position]}, column {name!r}"
-        return Misfit(f"{place}: {str(self.column(name).iloc[position])[:80]!r} {problem}", name)
+        cell = self.column(name).iloc[position]
+        shown = "an empty cell" if pd.isna(cell) else repr(str(cell)[:80])
+        return Misfit(f"{place}: {shown} {problem}", name)
+
+
+def _as_cells(column: pd.Series) -> pa.Array:
+    if column.dtype == object:
+        column = column.infer_objects()
+    if column.dtype.kind == "f":
+        return pa.array(column.to_numpy(float, na_value=np.nan), from_pandas=True)
+    if column.dtype.kind in "iu":
+        return pa.chunked_array(pa.array(column)).combine_chunks()
+    text = pa.chunked_array(pa.array(column.astype("string[pyarrow]").array)).combine_chunks()
+    return pc.utf8_trim_whitespace(text.cast(pa.large_string()))
 
 
 def check_size(source: Path, files: Sequence[Path]) -> None:
@@ -104,7 +116,7 @@ def read_sheet(file: Path, expected: Sequence[str]) -> Sheet:
     check_size(file, [file])
     keys = set(map(column_key, expected))
     if file.suffix.lower() == ".parquet":
-        frame = read_parquet(file).to_pandas()
+        frame = read_parquet(file).to_pandas(ignore_metadata=True)  # an index is a column too
         return Sheet(file, frame.set_axis(range(1, len(frame) + 1)))
     read = _read_workbook if file.suffix.lower() in WORKBOOKS else _read_text
     names, body = read(file, keys)
@@ -148,7 +160,8 @@ def _find_header(rows: Iterable[Sequence[Any]], keys: set[str]) -> tuple[tuple[i
 def _read_text(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]:
     from bs4.dammit import UnicodeDammit
 
-    text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    content = file.read_bytes()
+    text = content and UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup
     lines = (text or "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     numbers = np.array([number for number, line in enumerate(lines, 1) if line.strip(" \x1a")])
     lines = [line for line in lines if line.strip(" \x1a")]
@@ -160,6 +173,10 @@ def _read_text(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]:
         raise InputError(f"{file} is not a readable table: {error}") from error
     lines, numbers = lines[start:], numbers[start:]
     body = _parse(file, lines, numbers, separator, len(names))
+    # DuckDB drops an extra cell that is empty. That is safe if every row has one, and no row names.
+    longer = [place for place, line in enumerate(lines) if _overflows(line, separator, len(names))]
+    if longer and (len(longer) < len(lines) or body.iloc[:, 0].is_unique):
+        raise _ragged(f"row {numbers[longer[0]]} of {file}", len(names))
     breaks = np.zeros(len(body), int)
     if len(body) < len(lines):  # some cells hold line breaks
         for _, column in body.items():
@@ -171,6 +188,19 @@ def _read_text(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]:
                 raise InputError(f"a quote in row {row} of {file} swallows the rows after it")
             breaks += own
     return names, body.set_axis(numbers[np.arange(len(body)) + breaks.cumsum() - breaks])
+
+
+def _overflows(line: str, separator: str, width: int) -> bool:
+    if line[-1] != separator or line.count(separator) < width or not line.strip(separator):
+        return False
+    return len(next(csv.reader([line], delimiter=separator, skipinitialspace=True))) > width
+
+
+def _ragged(row: str, width: int) -> InputError:
+    return InputError(
+        f"{row} does not have the header's {width} cells, so some are under no column's name or "
+        "the wrong one; correct or remove it, and give any row names a name in the header"
+    )
 
 
 def _find_dialect(lines: list[str], keys: set[str]) -> tuple[str, int, list[str]]:
@@ -202,12 +232,9 @@ def _parse(
             table = pa.table(rows.arrow())
         except (duckdb.Error, OSError, pa.ArrowException) as error:
             line = re.search(r"on Line: (\d+)", str(error))
-            place = f"row {numbers[int(line[1]) - 1]} of {file}" if line else file
+            place = f"row {numbers[int(line[1]) - 1]} of {file}" if line else str(file)
             if "Expected Number of Columns" in str(error):
-                raise InputError(
-                    f"{place} does not have the header's {width} cells, so some are under no "
-                    "column's name or the wrong one; correct or remove it, and name any row names"
-                ) from error
+                raise _ragged(place, width) from error
             raise InputError(f"{place} has a stray quote, or is not a table's text") from error
     return table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
 
@@ -221,7 +248,7 @@ def _read_workbook(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]
             shown = {sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible}
             titles = [title for title in book.sheet_names if title in shown]
             options = {"keep_default_na": False, "na_values": [""], "dtype": object}
-            grids = book.parse(titles, header=None, **options)
+            grids = pd.read_excel(book, titles, header=None, **options)
     except CalamineError as error:
         raise InputError(f"{file} is not a readable table: {error}") from error
     headers = {t: _find_header(g.head(TITLE_ROWS).to_numpy(), keys) for t, g in grids.items()}
