@@ -48,13 +48,23 @@ class Tally(NamedTuple):
     rankings: list[Ranking]  # one for each class, where the metric is the AUC
 
 
-def tally(labels: np.ndarray, predictions: np.ndarray, metric: str) -> Tally:
+def decide(predictions: np.ndarray, prior: np.ndarray | None) -> np.ndarray:
+    """Each sample's class, from log-probabilities: the likeliest, or the likeliest for its `prior`.
+
+    The first is best for accuracy, and the second for balanced accuracy.
+    """
+    return (predictions if prior is None else predictions - np.log(prior)).argmax(1)
+
+
+def tally(
+    labels: np.ndarray, predictions: np.ndarray, metric: str, prior: np.ndarray | None = None
+) -> Tally:
     """`predictions` are log-probabilities, samples × classes."""
     classes = predictions.shape[1]
     ranked = range(classes if metric == "auc" else 0)
     return Tally(
         samples=np.bincount(labels, minlength=classes),
-        right=np.bincount(labels[predictions.argmax(1) == labels], minlength=classes),
+        right=np.bincount(labels[decide(predictions, prior) == labels], minlength=classes),
         loss=-float(predictions[np.arange(len(labels)), labels].sum(dtype=float)),
         rankings=[_ranking(predictions[:, c], labels == c, labels != c) for c in ranked],
     )

@@ -51,7 +51,7 @@ def test_always_answering_the_common_class_scores_a_half():
     run = fl.train(federation, recipe=fl.Recipe(rounds=6))
     assert (run.score, run.history["accuracy"].iloc[-1]) == (0.5, 0.96)
     assert "balanced accuracy 50.0%" in repr(run)
-    table = fl.sweep([(federation, "fedavg", fl.Recipe(rounds=6))])
+    table = fl.sweep([(federation, "fedrs", fl.Recipe(rounds=6))])
     assert table.loc[0, ["metric", "score"]].tolist() == ["balanced_accuracy", 0.5]
 
 

@@ -31,6 +31,8 @@ class FedAvg:
     # Raise it when the algorithm comes to compute something else, so that old records miss.
     revision: ClassVar[int] = 1
     assumes_sgd: ClassVar[bool] = False
+    # Its own `loss` does not favour any class, so its probabilities are still calibrated.
+    calibrated: ClassVar[bool] = False
     # The promise of docs/training.md, "Your own code". A class that adds methods must repeat it.
     replayable: ClassVar[bool] = True
     # Entries of `server.state` that no client reads, so that are not sent. It is not inherited.
@@ -129,6 +131,12 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
         shares.append(share)
     loss = torch.stack(losses).cpu().double() @ torch.tensor(shares, dtype=torch.float64)
     return Upload(weights, buffers.where(changed, server.buffers), counters, sums, loss, samples)
+
+
+def decides_by_prior(algorithm: FedAvg, recipe: Recipe) -> bool:
+    """A loss that weighs or shifts the classes may have allowed for their priors already."""
+    plain_loss = algorithm.calibrated or not overrides(algorithm, "loss")
+    return plain_loss and recipe.metric == "balanced_accuracy"
 
 
 def overrides(algorithm: FedAvg, *hooks: str) -> bool:

@@ -22,6 +22,7 @@ class Moon(FedAvg):
     mu: float = 1.0
     temperature: float = 0.5
     worth_trying: ClassVar[Settings] = {"mu": (0.1, 1, 5)}
+    calibrated = True
 
     def __post_init__(self) -> None:
         check_number("mu", self.mu, "[0, inf)")

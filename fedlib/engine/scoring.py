@@ -29,7 +29,7 @@ def score(simulation: Simulation, rows: Rows = EVERY_ROW) -> dict[str, float]:
     else:  # one model answers all, so they are tallied as if one client held them
         labels = simulation.federation.dataset.y_test[rows]
         predictions = _shared_predictions(simulation, simulation.x_test[rows])
-        tally = metrics.tally(labels, predictions, simulation.recipe.metric)
+        tally = metrics.tally(labels, predictions, simulation.recipe.metric, simulation.prior)
     return metrics.measure(tally)
 
 
@@ -92,7 +92,7 @@ def _tallies(
     federation, metric = simulation.federation, simulation.recipe.metric
     labels = federation.dataset.y_test[rows]
     each = rows_of_each(federation.test_owners[rows], len(federation.assignment[0]))
-    return [metrics.tally(labels[own], predictions[own], metric) for own in each]
+    return [metrics.tally(labels[own], predictions[own], metric, simulation.prior) for own in each]
 
 
 def _shared_predictions(simulation: Simulation, x: Tensor) -> np.ndarray:

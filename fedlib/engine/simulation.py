@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlib.algorithms.base import FedAvg, overrides
+from fedlib.algorithms.base import FedAvg, decides_by_prior, overrides
 from fedlib.algorithms.context import Server
 from fedlib.data.federation import Federation
 from fedlib.data.preparation import Standardise, to_pixels
@@ -47,6 +47,8 @@ class Simulation:
         recipe: Recipe | None,
         seed: int,
         resources: Resources,
+        *,
+        by_prior: bool = True,
     ) -> None:
         check_count("seed", seed, 0)
         check_number("seed", seed, f"[0, {2**127}]")
@@ -62,6 +64,9 @@ class Simulation:
         self.resources = resources
         self.device = hardware.pick_device(resources.device)
         self.sizes = federation.sizes
+        self.prior = None  # each class's share, where it has a say in which class is chosen
+        if by_prior and decides_by_prior(algorithm, self.recipe):
+            self.prior = np.bincount(federation.dataset.y_train) / self.sizes.sum()
         self.has_started = False
         self.memory_is_checked = False
 

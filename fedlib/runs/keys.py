@@ -11,7 +11,7 @@ from torch import nn
 
 from fedlib.algorithms import FedAvg, FedPer
 from fedlib.algorithms.authorship import is_built_in
-from fedlib.algorithms.base import overrides
+from fedlib.algorithms.base import decides_by_prior, overrides
 from fedlib.algorithms.personal import is_weight_layer
 from fedlib.data import sources
 from fedlib.data.dataset import Dataset
@@ -48,6 +48,8 @@ def specification(
     # Each of these marks the runs whose results differ from an earlier release's, and no others.
     if recipe.standardise and _holds_numbers(federation) and federation.source.needs_scaling:
         whole["scaled"] = True
+    if decides_by_prior(algorithm, recipe):
+        whole["decision"] = "by prior"
     if not is_built_in(algorithm):
         whole["hooks"] = 3
     if isinstance(model, nn.Module) and _needs_plain_steps(model, federation.dataset):

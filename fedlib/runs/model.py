@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from fedlib import metrics
 from fedlib.data.images.folders import SUFFIXES as IMAGE_SUFFIXES
 from fedlib.data.labels import rows_of_each
 from fedlib.data.names import files_under
@@ -30,6 +31,7 @@ class Model(nn.Sequential):
     class_names: tuple[str, ...] = ()
     preparation: Preparation
     integers = False  # the network reads tokens
+    prior: np.ndarray | None = None  # if given, `predict` chooses by probability over prior
     personal: dict[str, dict[str, Tensor]] = {}  # each client's own tensors, by name
 
     def forward(self, x: Tensor) -> Any:
@@ -65,7 +67,11 @@ class Model(nn.Sequential):
 
     def predict(self, x: Any, client: Any = None) -> np.ndarray:
         """Each sample's class, by name."""
-        return np.array(self.class_names)[self.predict_proba(x, client).argmax(1)]
+        return self._classes(self.predict_proba(x, client))
+
+    def _classes(self, probabilities: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.array(self.class_names)[metrics.decide(np.log(probabilities), self.prior)]
 
     @torch.no_grad()
     def predict_proba(self, x: Any, client: Any = None) -> np.ndarray:
@@ -115,7 +121,7 @@ class Model(nn.Sequential):
                 raise InputError(f"{path} holds no images; give other samples as a .npy file")
             table = pd.DataFrame({"file": list(map(str, samples))})
         found = self.predict_proba(samples, client)
-        table["prediction"] = np.array(self.class_names)[found.argmax(1)]
+        table["prediction"] = self._classes(found)
         return table.join(
             pd.DataFrame(found.round(6), columns=[f"probability of {n}" for n in self.class_names])
         )

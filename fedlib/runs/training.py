@@ -64,7 +64,9 @@ class Run:
     def confusion(self) -> pd.DataFrame:
         """How many test samples of each class were given each answer."""
         data = self.federation.dataset
-        pairs = data.y_test[self.tested] * data.classes + self.answers.argmax(1)
+        pairs = data.y_test[self.tested] * data.classes + metrics.decide(
+            self.answers, self.model.prior
+        )
         counts = np.bincount(pairs, minlength=data.classes**2).reshape(data.classes, -1)
         truth, answer = (pd.Index(data.class_names, name=name) for name in ("truth", "answer"))
         return NamedTable(counts, truth, answer)
@@ -161,6 +163,7 @@ def trained_model(simulation: Simulation) -> Model:
     copies = [copy.deepcopy(step) for step in steps if step is not None]
     model = Model(*copies, replica.export()).cpu().eval()
     model.class_names = data.class_names
+    model.prior = simulation.prior
     model.preparation = data.preparation
     model.integers = simulation.feed.x.dtype == torch.int64
     if simulation.personal:

@@ -114,7 +114,9 @@ class FingerprintJob(jobs.AnyJob):
 
     def specification(self) -> dict[str, Any]:
         settings = {name: int(getattr(self, name)) for name in ("rounds", "max_subsets", "holdout")}
-        return super().specification() | {"fingerprint": settings | {"revision": REVISION}}
+        whole = super().specification()
+        whole.pop("decision", None)  # it takes the likeliest class, as the paper does
+        return whole | {"fingerprint": settings | {"revision": REVISION}}
 
     def simulation(self, resources: Resources) -> Simulation:
         check_count("rounds", self.rounds)
@@ -125,7 +127,9 @@ class FingerprintJob(jobs.AnyJob):
             score_every=1,
             metric="accuracy" if recipe.metric == "accuracy" else "balanced_accuracy",
         )
-        return Simulation(self.federation, self.algorithm, recipe, self.seed, resources)
+        return Simulation(
+            self.federation, self.algorithm, recipe, self.seed, resources, by_prior=False
+        )
 
     def work(self, simulation: Simulation, path: Path, result: jobs.Record, progress: bool) -> None:
         result["fingerprint"] = self.measure(simulation, path, progress).to_json()
