@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Settings = dict[str, Sequence[Any]]
 STEP_HOOKS = ("transform", "loss", "gradient", "correct")
 CLIENT_HOOKS = ("begin", "finish", "send", "test_transform")
-HOOKS = ("personal", *CLIENT_HOOKS, *STEP_HOOKS, "combine", "aggregate", "scored")
+HOOKS = ("personal", *CLIENT_HOOKS, *STEP_HOOKS, "select", "combine", "aggregate", "scored")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class FedAvg:
     server_only: ClassVar[tuple[str, ...]] = ()
     # The values of its settings that `search` and `compare` try, beside those that it has.
     worth_trying: ClassVar[Settings] = {}
+    # Whether validation data may choose its settings. That would spend privacy unaccounted.
+    tunable: ClassVar[bool] = True
     # Model-sized tensors that it sends in a round, beyond the model down and the model up.
     also_sends: ClassVar[int] = 0
 
@@ -90,6 +92,10 @@ class FedAvg:
 
     # The server's half
 
+    def select(self, server: Server, drawn: list[int]) -> Iterable[int]:
+        """This round's clients, given those that the recipe drew. Any may be chosen, or none."""
+        return drawn
+
     def combine(self, server: Server, uploads: list[Upload]) -> Upload:
         """One upload that stands for all of the round's. Overriding it keeps them all in memory."""
         return weighted_mean(server, uploads, sum(upload.samples for upload in uploads))
@@ -111,6 +117,7 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
     """The mean by size of uploads that hold so many `samples`, taken one upload at a time.
 
     Extras are summed, and counters take the maximum. A buffer that nobody changed keeps its bits.
+    The mean of no uploads is the server's own model.
     """
     weights = torch.zeros_like(server.weights)
     buffers = torch.zeros_like(server.buffers)
@@ -118,9 +125,12 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
     counters: list[Tensor] = []
     sums: Tensors = {}
     losses, shares = [], []
+    total = 0.0
     for upload in uploads:
         share = upload.samples / samples
-        weights.add_(upload.weights, alpha=share)
+        importance = share if upload.importance is None else upload.importance
+        weights.add_(upload.weights, alpha=importance)
+        total += importance
         if len(buffers):
             buffers.add_(upload.buffers, alpha=share)
             changed |= upload.buffers != server.buffers
@@ -129,8 +139,11 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
             sums[name] = sums[name].add_(tensor) if name in sums else tensor.clone()
         losses.append(upload.loss)
         shares.append(share)
+    if not shares:
+        return Upload(*server.snapshot, server.counters, {}, torch.tensor(torch.nan), 0)
     loss = torch.stack(losses).cpu().double() @ torch.tensor(shares, dtype=torch.float64)
-    return Upload(weights, buffers.where(changed, server.buffers), counters, sums, loss, samples)
+    buffers = (buffers / sum(shares)).where(changed, server.buffers)
+    return Upload(weights.div_(total), buffers, counters, sums, loss, samples)
 
 
 def decides_by_prior(algorithm: FedAvg, recipe: Recipe) -> bool:

@@ -1,15 +1,18 @@
 """What an algorithm's hooks are handed."""
 
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fedlib import metrics
 from fedlib.errors import InputError, check_count
 from fedlib.recipe import Recipe
 
 Tensors = dict[str, Tensor]
 Terms = dict[str, Any]
+USUAL_COLUMNS = ("round", *metrics.NAMES, "loss", "train_loss", "megabytes", "seconds")
 
 
 class Snapshot(NamedTuple):
@@ -32,6 +35,9 @@ class Upload(NamedTuple):
     extras: what `finish` returned.
     loss: its mean training loss, or NaN if any of its weights is not finite.
     samples: how many training samples it holds, which is its weight in the mean.
+    importance: if set, what its `weights` count for in the mean, in place of its samples.
+    indices: if set, `weights` holds the values at these places alone, and the others are the
+        server's. The server fills them in before any of its hooks sees the upload.
     """
 
     weights: Tensor
@@ -40,6 +46,8 @@ class Upload(NamedTuple):
     extras: Tensors
     loss: Tensor
     samples: int
+    importance: float | None = None
+    indices: Tensor | None = None
 
 
 @dataclass
@@ -58,6 +66,7 @@ class Server:
     state: the algorithm's own tensors, which last for the run.
     slices: for each trainable parameter's name, where it lies in any flat vector of weights.
     buffer_slices: the same for the float buffers.
+    logged: what `log` was given in this round. It is None in a client's copy.
     """
 
     weights: Tensor
@@ -71,10 +80,22 @@ class Server:
     state: Tensors = field(default_factory=dict)
     slices: dict[str, slice] = field(default_factory=dict)
     buffer_slices: dict[str, slice] = field(default_factory=dict)
+    logged: dict[str, float] | None = field(default_factory=dict)
 
     @property
     def snapshot(self) -> Snapshot:
         return Snapshot(self.weights, self.buffers)
+
+    def log(self, **values: float | Tensor) -> None:
+        """Add numbers to this round's row of the history."""
+        if self.logged is None:
+            raise InputError("only the server's hooks can log; return the value from `finish`")
+        for name, value in values.items():
+            if name in USUAL_COLUMNS:
+                raise InputError(f"the history already has {name!r}; log it under another name")
+            if not isinstance(value, Real) and getattr(value, "shape", None) != ():
+                raise InputError(f"server.log takes single numbers, and {name} is {value!r}")
+            self.logged[name] = float(value)
 
 
 @dataclass(init=False)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Snapshot, Tensors, Terms
+from fedlib.algorithms.base import Client, FedAvg, Server, Snapshot, Tensors, Terms, Upload
 
 
 def effective_steps(steps: int, momentum: float) -> float:
@@ -36,7 +37,7 @@ class Scaffold(FedAvg):
         return {"change": client.share * change}
 
     def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
-        server.state["c"] = sums["change"] + server.state.get("c", 0)
+        server.state["c"] = sums.get("change", torch.zeros_like(mean)) + server.state.get("c", 0)
         return mean
 
 
@@ -44,16 +45,19 @@ class Scaffold(FedAvg):
 class FedNova(FedAvg):
     """w ← w − (Σ p_i·a_i)·Σ p_i(w − u_i)/a_i.
 
+    That is a step of (Σ p_i·a_i)(Σ p_i/a_i) towards the mean of the u_i, weighted by p_i/a_i.
     Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
     Optimization".
     """
 
     assumes_sgd = True
 
-    def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
+    def send(self, client: Client, upload: Upload, server: Server) -> Upload:
         steps = effective_steps(client.steps, server.recipe.momentum)
-        direction = (server.weights - trained.weights) * (client.weight / steps)
-        return {"direction": direction, "steps": direction.new_full((), client.weight * steps)}
+        share = server.weights.new_full((), client.weight)
+        extras = upload.extras | {"steps": share * steps, "inverse": share / steps}
+        return upload._replace(extras=extras, importance=client.weight / steps)
 
     def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
-        return server.weights - sums["steps"] * sums["direction"]
+        length = sums.get("steps", 0) * sums.get("inverse", 0)
+        return server.weights + length * (mean - server.weights)

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Snapshot, Tensors, Terms
+from fedlib.algorithms.base import FedAvg, Settings
+from fedlib.algorithms.context import Client, Server, Snapshot, Tensors, Terms, Upload
 from fedlib.errors import check_number
 
 
@@ -55,14 +56,17 @@ class FedDyn(FedAvg):
         gradient.add_((weights - terms["anchor"]).mul_(terms["pull"]))
 
     def finish(self, client: Client, trained: Snapshot, server: Server) -> Tensors:
-        drift = trained.weights - server.weights
-        client.state["h"] = drift + client.state.get("h", 0)
-        return {"drift": drift}
+        client.state["h"] = trained.weights - server.weights + client.state.get("h", 0)
+        return {}
+
+    def send(self, client: Client, upload: Upload, server: Server) -> Upload:
+        return upload._replace(importance=1 / server.cohort)
 
     def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
-        server.state["mean"] = server.weights + sums["drift"] / server.cohort
-        server.state["h"] = server.state.get("h", 0) + sums["drift"] / server.clients
-        return server.state["mean"] + server.state["h"]
+        drift = (mean - server.weights) * (server.cohort / server.clients)
+        server.state["h"] = server.state.get("h", 0) + drift
+        server.state["mean"] = mean
+        return mean + server.state["h"]
 
     def scored(self, server: Server) -> Tensor:
         return server.state["mean"]

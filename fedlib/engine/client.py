@@ -78,6 +78,7 @@ class ClientHalf:
             buffers=broadcast.buffers,
             counters=broadcast.counters,
             state=broadcast.state,
+            logged=None,
         )
 
     def _begin(self, index: int, broadcast: Broadcast, server: Server) -> Client:

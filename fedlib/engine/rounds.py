@@ -34,7 +34,8 @@ def _uploads(
         return simulation.cores_for(simulation.sizes[group[0]] / broadcast.cohort_samples)
 
     lanes = simulation.lanes
-    groups = lanes.workers[0].groups(simulation.server_half.cohort)
+    cohort = simulation.server_half.cohort
+    groups = lanes.workers[0].groups(cohort) if cohort else []
     for group, uploads in zip(groups, lanes.map(train, groups, cores), strict=True):
         if not simulation.memory_is_checked:
             _check_memory(simulation, group[0], uploads[0])
@@ -51,14 +52,14 @@ def _check_memory(simulation: Simulation, client: int, upload: Upload) -> None:
     free = hardware.usable_memory(simulation.device)
     if overrides(simulation.algorithm, "combine"):
         cohort = simulation.server.cohort
-        size = sum(t.nbytes for t in (upload.weights, upload.buffers, *upload.extras.values()))
+        size = sum(t.nbytes for t in (*simulation.server.snapshot, *upload.extras.values()))
         what = f"{name}, which sees {cohort:,} uploads at once,"
         needed = 3 * cohort * size  # they are usually stacked, and then sorted
         check_memory(what, needed, "lower participation, or use a smaller model", free)
     kept = [*state.clients.get(client, {}).values(), *state.personal.get(client, {}).values()]
     each = sum(tensor.nbytes for tensor in kept)
     trained = len(simulation.sizes)
-    if trained * each > free / 2:
+    if trained * each > free / 2 and not overrides(simulation.algorithm, "select"):
         rounds = range(1, simulation.recipe.rounds + 1)
         trained = len(np.unique([simulation.server_half.draw_cohort(r) for r in rounds]))
     held = each * len(state.clients.keys() | state.personal.keys())

@@ -1,5 +1,7 @@
 """The server's half of a round: it gives a broadcast, takes the uploads, and sees no sample."""
 
+import operator
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -60,6 +62,10 @@ class ServerHalf:
         self.personal = personal
         self.seed = seed
         self.cohort: list[int] = []
+        self.bytes_sent = 0  # in this round, down and up
+        own = personal.take(server.snapshot, server.counters) if personal else {}
+        self.personal_bytes = _bytes_in(own.values())
+        self.personal_weight_bytes = own["weights"].nbytes if own else 0
 
     def draw_cohort(self, round_: int, size: int | None = None) -> np.ndarray:
         clients = len(self.sizes)
@@ -70,24 +76,29 @@ class ServerHalf:
     def begin_round(self, size: int | None = None) -> Broadcast:
         """Choose the `cohort`, whose uploads `end_round` expects in that order."""
         self.server.round += 1
+        self.server.logged = {}
         drawn = self.draw_cohort(self.server.round, size)
+        if overrides(self.algorithm, "select"):
+            drawn = self._select(drawn.tolist())
         # Longest first fills the lanes evenly, and a fixed order makes the sums repeatable.
         self.cohort = drawn[np.argsort(-self.sizes[drawn], kind="stable")].tolist()
         self.server.cohort = len(self.cohort)
-        return self._broadcast(self.server.weights)
+        broadcast = self._broadcast(self.server.weights)
+        self.bytes_sent = len(self.cohort) * self._size_of(broadcast, broadcast.state)
+        return broadcast
 
     def end_round(self, uploads: Iterable[Upload]) -> float:
         """Move to the next global model, and return the round's training loss."""
         losses: list[Tensor] = []
 
-        def noting_losses() -> Iterator[Upload]:
+        def received() -> Iterator[Upload]:
             for upload in uploads:
                 losses.append(upload.loss)
-                yield upload
+                yield self._receive(upload)
 
         generators = self._generators(Draw.SERVER)
-        combined = self._combine(noting_losses(), generators)
-        if not combined.loss.isfinite():
+        combined = self._combine(received(), generators)
+        if combined.samples and not combined.loss.isfinite():
             culprit = self.cohort[int(torch.stack(losses).isfinite().int().argmin())]
             raise self.diverged(f"on client {self.names[culprit]}")
         self._aggregate(combined, generators)
@@ -114,6 +125,26 @@ class ServerHalf:
             f"{self.algorithm.name} diverged in round {self.server.round}, {where}; {remedy}"
         )
 
+    def _select(self, drawn: list[int]) -> np.ndarray:
+        self.server.cohort = len(drawn)
+        with self._generators(Draw.COHORT):
+            chosen = self.algorithm.select(self.server, drawn)
+            return check_cohort(chosen, len(self.sizes))
+
+    def _size_of(self, message: Broadcast | Upload, others: Tensors) -> int:
+        model = [message.weights, message.buffers, *message.counters]
+        return _bytes_in([*model, *others.values()]) - self.personal_bytes
+
+    def _receive(self, upload: Upload) -> Upload:
+        """Count its bytes, and fill in the weights that it leaves out."""
+        self.bytes_sent += self._size_of(upload, upload.extras)
+        if upload.indices is None:
+            return upload
+        # It has no personal weights to leave out of the count.
+        self.bytes_sent += upload.indices.nbytes + self.personal_weight_bytes
+        weights = self.server.weights.index_put((upload.indices,), upload.weights)
+        return upload._replace(weights=weights, indices=None)
+
     def _broadcast(self, weights: Tensor) -> Broadcast:
         server = self.server
         state = {}
@@ -133,7 +164,7 @@ class ServerHalf:
 
     def _combine(self, uploads: Iterator[Upload], generators: Generators) -> Upload:
         """The seam on the uploads' way: they are summed as they come, or all seen at once."""
-        if not overrides(self.algorithm, "combine"):
+        if not self.cohort or not overrides(self.algorithm, "combine"):
             return weighted_mean(self.server, uploads, int(self.sizes[self.cohort].sum()))
         everyone = list(uploads)  # before taking the generators, which the clients need too
         with generators:
@@ -157,6 +188,26 @@ class ServerHalf:
     def _generators(self, purpose: Draw) -> Generators:
         seed = derived_seed(self.seed, purpose, self.server.round)
         return Generators(self.server.weights.device, seed)
+
+
+def _bytes_in(values: Iterable[Tensor]) -> int:
+    """Single numbers, such as a count of steps, are left out."""
+    return sum(value.nbytes for value in values if getattr(value, "ndim", 0))
+
+
+def check_cohort(chosen: Iterable[int], clients: int) -> np.ndarray:
+    """What `select` returned, in order."""
+    try:
+        listed = list(chosen.tolist() if isinstance(chosen, Tensor | np.ndarray) else chosen)
+        cohort = [operator.index(client) for client in listed if not isinstance(client, bool)]
+    except TypeError as error:
+        raise InputError(f"`select` must return a list of clients' numbers: {error}") from error
+    if len(set(cohort).intersection(range(clients))) < len(listed):
+        raise InputError(
+            f"`select` must return distinct clients from 0 to {clients - 1}, "
+            f"not {reprlib.repr(listed)}"
+        )
+    return np.array(sorted(cohort), int)
 
 
 def check_upload(hook: str, value: object) -> Upload:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from fedlib import metrics
+from fedlib.algorithms.context import USUAL_COLUMNS
 from fedlib.display import bar
 from fedlib.engine import rounds, scoring
 from fedlib.engine.replica import Replica
@@ -59,11 +60,12 @@ def run_rounds(
             start = time.monotonic()
             loss = rounds.train_round(simulation)
             row = {"round": round_, "train_loss": loss, "seconds": time.monotonic() - start}
+            row["megabytes"] = _megabytes_so_far(history) + simulation.server_half.bytes_sent / 1e6
             if round_ == last or round_ % recipe.score_every == 0:
                 row |= scoring.score(simulation, tested)
                 text = f"{metrics.NAMES[recipe.metric]} {row[recipe.metric]:.1%}"
                 shown.set_postfix_str(text, refresh=False)
-            history.append(row)
+            history.append(row | (simulation.server.logged or {}))
             now = time.monotonic()
             if path and (now >= next_save or keep and round_ == last):
                 checkpoints.save(path, Checkpoint(simulation.state.tensors(), history))
@@ -72,9 +74,14 @@ def run_rounds(
 
 
 def as_columns(history: History) -> dict[str, list[float]]:
-    names = ("round", *SCORES, "train_loss", "seconds")
+    names = dict.fromkeys([*USUAL_COLUMNS, *(name for row in history for name in row)])
     present = [name for name in names if any(name in row for row in history)]
     return {name: [row.get(name, math.nan) for row in history] for name in present}
+
+
+def _megabytes_so_far(history: History) -> float:
+    """Not known after a checkpoint whose rounds were not counted."""
+    return history[-1].get("megabytes", math.nan) if history else 0.0
 
 
 def _has_kin(path: Path) -> bool:
