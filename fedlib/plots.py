@@ -16,13 +16,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from fedlib import metrics, style
+from fedlib.algorithms.context import USUAL_COLUMNS
 from fedlib.data.federation import Federation
+from fedlib.errors import check_choice
 from fedlib.runs import keys
 from fedlib.runs.training import Run
 from fedlib.selection.fingerprints import Fingerprint
 from fedlib.selection.searching import Search
 from fedlib.style import COLOURS, OTHER_COLOURS, STYLE, literal, panels
-from fedlib.sweeps.tables import FOUND, about_each
+from fedlib.sweeps.tables import FOUND, about_each, joined
 
 __all__ = [
     "COLOURS",
@@ -90,8 +92,10 @@ def curves(
     column: str | None = None,
     row: str | None = None,
     dashes: str | None = None,
+    x: str = "round",
+    y: str | None = None,
 ) -> Figure:
-    """The metric by round, from runs or from `fl.curves`.
+    """The metric by round, from runs or from `fl.curves`. `x` and `y` name other columns to draw.
 
     Runs share a line only if they differ in nothing but seeds, and a band then spans them.
     """
@@ -103,7 +107,11 @@ def curves(
         metric = data["metric"].iloc[0]
     facets = [key for key in (row, column) if key]
     data["line"] = _line_names(data, [*facets, dashes] if dashes else facets)
-    data["value"] = 100 * data[metric].astype(float)
+    for name in (x, y or metric):
+        check_choice("column", name, data.columns)
+    data["value"] = data[y].astype(float) if y else 100 * data[metric].astype(float)
+    alike = ["line", "round", *facets, *filter(None, [dashes])]
+    data["along"] = data.astype({x: float}).groupby(alike)[x].transform("mean")  # over the seeds
     palette = style.line_colours(dict(zip(data["line"], data["algorithm"], strict=True)))
     patterns = dict(zip(data[dashes].unique(), itertools.cycle(DASHES))) if dashes else {}
     cells = itertools.product(*(data[key].unique() for key in facets))
@@ -115,7 +123,7 @@ def curves(
             if len(part):
                 sns.lineplot(
                     part,
-                    x="round",
+                    x="along",
                     y="value",
                     hue="line",
                     palette=palette,
@@ -126,7 +134,8 @@ def curves(
                     legend=False,
                     ax=ax,
                 )
-            style.by_round(ax, f"test {metrics.NAMES[metric]} (%)")
+            style.by_round(ax, literal(y) if y else f"test {metrics.NAMES[metric]} (%)")
+            ax.set_xlabel(literal(x))
             ax.set_title(", ".join(map(literal, cell)))
             ax.label_outer()
         titled = "algorithm" in facets and len(palette) == data["algorithm"].nunique()
@@ -148,7 +157,7 @@ def _rounds(runs: Run | list[Run] | pd.DataFrame) -> pd.DataFrame:
     listed = [runs] if isinstance(runs, Run) else runs
     about = _described(listed).assign(metric=[run.metric for run in listed])
     histories = pd.concat([run.history for run in listed], keys=about.index).droplevel(1)
-    return about.join(histories).reset_index(drop=True)
+    return joined(about, histories).reset_index(drop=True)
 
 
 def _described(runs: list[Run]) -> pd.DataFrame:
@@ -158,7 +167,7 @@ def _described(runs: list[Run]) -> pd.DataFrame:
 
 def _line_names(data: pd.DataFrame, shown: list[str]) -> pd.Series:
     """The algorithm, and whatever else tells apart runs that differ in more than a seed."""
-    measures = (*metrics.NAMES, *FOUND, "round", "loss", "train_loss")
+    measures = (*USUAL_COLUMNS, *FOUND, "epsilon")
     first = data["round"] == data["round"].min() if "round" in data else slice(None)
     names = data["algorithm"].astype(str)
     for column in data.columns.difference([*measures, *shown, "algorithm"], sort=False):

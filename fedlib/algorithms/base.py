@@ -39,8 +39,8 @@ class FedAvg:
     server_only: ClassVar[tuple[str, ...]] = ()
     # The values of its settings that `search` and `compare` try, beside those that it has.
     worth_trying: ClassVar[Settings] = {}
-    # Whether validation data may choose its settings. That would spend privacy unaccounted.
-    tunable: ClassVar[bool] = True
+    # Nothing unnoised may shape its model: neither validation data nor the classes' shares.
+    is_private: ClassVar[bool] = False
     # Model-sized tensors that it sends in a round, beyond the model down and the model up.
     also_sends: ClassVar[int] = 0
 
@@ -149,7 +149,7 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
 def decides_by_prior(algorithm: FedAvg, recipe: Recipe) -> bool:
     """A loss that weighs or shifts the classes may have allowed for their priors already."""
     plain_loss = algorithm.calibrated or not overrides(algorithm, "loss")
-    return plain_loss and recipe.metric == "balanced_accuracy"
+    return plain_loss and recipe.metric == "balanced_accuracy" and not algorithm.is_private
 
 
 def overrides(algorithm: FedAvg, *hooks: str) -> bool:

@@ -106,4 +106,10 @@ def client_scores(runs: pd.DataFrame) -> pd.DataFrame:
 def _expanded(runs: pd.DataFrame, part: str) -> pd.DataFrame:
     rows = pd.concat({i: pd.DataFrame(record.get(part)) for i, record in runs["record"].items()})
     about = runs.drop(columns=["seconds", "fingerprint", "record", "error"])
-    return about.join(rows.droplevel(1), how="inner")
+    return joined(about, rows.droplevel(1))
+
+
+def joined(about: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """Each run's rows, beside what it is. A logged name that is taken gets a suffix."""
+    renamed = rows.rename(columns={name: f"{name}_logged" for name in about})
+    return about.join(renamed, how="inner")

@@ -1,0 +1,104 @@
+"""Choosing clients, logging, and counting what is sent."""
+
+import numpy as np
+import pytest
+import torch
+
+import fedlib as fl
+from fedlib.engine.networks import initial_model
+from fedlib.engine.rounds import train_round
+from fedlib.engine.simulation import Resources, Simulation
+
+from support import assert_same_model, blobs, small_recipe
+
+FEDERATION, RECIPE = blobs(), small_recipe(participation=0.5)
+WEIGHTS, BUFFERS, NORM, HEAD = 631, 8, 16, 27  # values in the model, and in two of its layers
+MODEL = WEIGHTS + BUFFERS
+
+
+def choosing(chosen, kind=fl.FedAvg):
+    return type("Choosing", (kind,), {"select": lambda *_: chosen})()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        *((name, [2 * MODEL] * 3) for name in ("fedavg", "feddyn", "fednova", "fedadam", "moon")),
+        ("scaffold", [2 * MODEL + WEIGHTS, 2 * MODEL + 2 * WEIGHTS, 2 * MODEL + 2 * WEIGHTS]),
+        ("harmofl", [2 * MODEL + 2] * 3),
+        ("fedbn", [2 * (MODEL - NORM)] * 3),
+        ("fedper", [2 * (MODEL - HEAD)] * 3),
+        ("alone", [0] * 3),
+    ],
+)
+def test_megabytes_count_each_clients_messages_so_far(name, values):
+    history = fl.train(FEDERATION, name, RECIPE).history
+    assert history["megabytes"].tolist() == pytest.approx(np.cumsum(values) * 2 * 4 / 1e6)
+
+
+@pytest.mark.parametrize("chosen", [[3, 0, 1], np.array([3, 0, 1]), torch.tensor([3, 0, 1])])
+def test_select_may_choose_clients_that_were_not_drawn(chosen, device):
+    sent = {}
+    with Simulation(FEDERATION, choosing(chosen), RECIPE, 0, Resources(device)) as simulation:
+        train_round(simulation, observe=sent.__setitem__)
+        expected = (23 * sent[0].weights + 9 * sent[1].weights + 5 * sent[3].weights) / 37
+        torch.testing.assert_close(simulation.server.weights, expected)
+    assert sent.keys() == {0, 1, 3}
+
+
+@pytest.mark.parametrize("chosen", [[0, 0], [4], [-1], [0.5], None, 2, "01", [True, False]])
+def test_select_must_name_distinct_clients(chosen):
+    with pytest.raises(fl.InputError, match="`select` must return"):
+        fl.train(FEDERATION, choosing(chosen), RECIPE)
+
+
+@pytest.mark.parametrize("kind", [fl.FedAvg, fl.FedDyn, fl.FedNova, fl.Scaffold])
+def test_a_round_without_clients_leaves_the_model_as_it_was(kind):
+    run = fl.train(FEDERATION, choosing([], kind), RECIPE)
+    assert_same_model(run.model, initial_model(RECIPE, FEDERATION.dataset, 0))
+    assert run.history["train_loss"].isna().all()
+    assert not run.history["megabytes"].any()
+
+
+class Logging(fl.FedAvg):
+    def select(self, server, drawn):
+        server.log(clients=len(drawn), draw=np.random.rand())  # noqa: NPY002
+        return drawn
+
+    def aggregate(self, server, mean, sums):
+        if server.round > 1:
+            server.log(step=(mean - server.weights).norm())
+        return mean
+
+
+def test_what_is_logged_reaches_the_history_checkpoints_records_and_plots(tmp_path):
+    run = fl.train(FEDERATION, Logging(), RECIPE, checkpoint=tmp_path)
+    assert run.history["clients"].tolist() == [2, 2, 2]
+    assert run.history["step"].isna().tolist() == [True, False, False]
+    assert run.history["draw"].nunique() == 3
+    assert fl.train(FEDERATION, Logging(), RECIPE, checkpoint=tmp_path).history.equals(run.history)
+    curves = fl.curves(fl.sweep([fl.Job(FEDERATION, Logging(), RECIPE)]))
+    assert curves["draw"].tolist() == pytest.approx(run.history["draw"].tolist(), 1e-4)
+    assert curves["clients_logged"].tolist() == [2, 2, 2]
+    for source in (run, curves):
+        [line] = fl.plots.curves(source, x="megabytes", y="step").axes[0].lines
+        expected = run.history[["megabytes", "step"]].to_numpy()[1:]
+        assert line.get_xydata() == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("hook", "values", "message"),
+    [
+        ("aggregate", {"accuracy": 1}, "already has 'accuracy'"),
+        ("aggregate", {"many": torch.ones(2)}, "single numbers"),
+        ("aggregate", {"text": "1"}, "single numbers"),
+        ("begin", {"own": 1}, "only the server's hooks"),
+    ],
+)
+def test_what_cannot_be_logged_is_refused(hook, values, message):
+    def logs(self, *arguments):
+        [server] = [argument for argument in arguments if isinstance(argument, fl.Server)]
+        server.log(**values)
+
+    with pytest.raises(fl.InputError, match=message):
+        fl.train(FEDERATION, type("Logs", (fl.FedAvg,), {hook: logs})(), RECIPE)
