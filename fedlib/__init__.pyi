@@ -1,6 +1,7 @@
 from . import algorithms, kernels, models, partition, plots
 from .algorithms import (
     Alone,
+    Compressed,
     FedAdam,
     FedAvg,
     FedAvgM,
@@ -14,9 +15,12 @@ from .algorithms import (
     FedYogi,
     HarmoFL,
     Moon,
+    Private,
+    Robust,
     Scaffold,
 )
 from .algorithms.context import Client, Server, Snapshot, Upload
+from .data.attack import Attack
 from .data.dataset import Dataset
 from .data.federation import Federation
 from .data.sources import Subset, load
@@ -47,8 +51,10 @@ from .sweeps.tables import client_scores, curves
 __version__: str
 __all__ = [
     "Alone",
+    "Attack",
     "Catalogue",
     "Client",
+    "Compressed",
     "Dataset",
     "Diverged",
     "FedAdam",
@@ -71,8 +77,10 @@ __all__ = [
     "Model",
     "Moon",
     "Network",
+    "Private",
     "Recipe",
     "Recommendation",
+    "Robust",
     "Run",
     "Scaffold",
     "Schema",

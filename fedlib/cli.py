@@ -72,6 +72,7 @@ def read_federation(
     size: Annotated[int | None, Option(help="Keep this many training samples.")] = None,
     test_size: Annotated[str | None, Option(help="Keep this many test samples, or all.")] = None,
     image_size: Annotated[int | None, Option(help="Resize images to this side.")] = None,
+    attack: Annotated[str | None, Option(help="sign:share=0.2 or labels:share=0.2.")] = None,
     seed: int = 0,
 ) -> "fl.Federation":
     partition = fl.partition.parse(split or "by-id")
@@ -93,7 +94,8 @@ def read_federation(
     if split is None and source.clients is None:
         warnings.warn("the data names no clients, so it is split IID; see --split", stacklevel=1)
         partition = fl.partition.IID()
-    return fl.Federation(source, partition, clients, seed)
+    attacking = fl.Attack.parse(attack) if attack else None
+    return fl.Federation(source, partition, clients, seed, attack=attacking)
 
 
 def recipe_option(field: dataclasses.Field) -> inspect.Parameter:
@@ -204,7 +206,7 @@ def search(
 def train(
     federation: "fl.Federation",
     recipe: Recipe,
-    algorithm: Annotated[str, Option(help="A name, such as feddyn:alpha=0.1.")] = "fedavg",
+    algorithm: Annotated[str, Option(help="Such as feddyn:alpha=0.1 or robust+moon.")] = "fedavg",
     out: Annotated[Path | None, Option(help="By default a new folder under runs/.")] = None,
     baselines: Annotated[bool, Option("--baselines", help="Also train alone and pooled.")] = False,
     device: Device = None,

@@ -3,7 +3,8 @@
 import difflib
 from collections.abc import Iterator
 
-from fedlib.algorithms.base import HOOKS, FedAvg
+from fedlib.algorithms.base import CLIENT_HOOKS, HOOKS, FedAvg, Wrapper, overrides, parts_of
+from fedlib.algorithms.context import Tensors
 from fedlib.errors import InputError
 
 KNOWN_MODULES = ("fedlib.", "torch.nn.modules.")
@@ -34,13 +35,25 @@ def own_classes(thing: object) -> list[type]:
 
 
 def is_built_in(algorithm: FedAvg) -> bool:
-    return not own_classes(algorithm) and not vars(algorithm).keys() & HOOKS
+    return not any(own_classes(part) or vars(part).keys() & HOOKS for part in parts_of(algorithm))
+
+
+def read_by_clients(algorithm: FedAvg, state: Tensors) -> Tensors:
+    """The part of the server's state that is sent. The library's wrappers read none of it."""
+    while isinstance(algorithm, Wrapper) and not own_classes(algorithm):
+        algorithm = algorithm.algorithm
+    if not overrides(algorithm, *CLIENT_HOOKS):
+        return {}
+    unsent = vars(type(algorithm)).get("server_only", ())
+    return {name: value for name, value in state.items() if name not in unsent}
 
 
 def is_vouched_for(thing: object) -> bool:
     """A class that sets `replayable` speaks for itself and its bases, and not for subclasses."""
     if "replayable" in vars(thing):
         return bool(vars(thing)["replayable"])
+    if isinstance(thing, Wrapper) and not is_vouched_for(thing.algorithm):
+        return False
     vouchers = [kind for kind in type(thing).__mro__ if vars(kind).get("replayable")]
     patched = any(hasattr(type(thing), name) and callable(v) for name, v in vars(thing).items())
     covered = all(any(issubclass(v, kind) for v in vouchers) for kind in own_classes(thing))

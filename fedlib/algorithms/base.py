@@ -1,7 +1,8 @@
-"""FedAvg, whose methods are the hooks that every other algorithm overrides."""
+"""FedAvg, whose methods are the hooks that every other algorithm overrides or passes on."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -31,6 +32,8 @@ class FedAvg:
     # Raise it when the algorithm comes to compute something else, so that old records miss.
     revision: ClassVar[int] = 1
     assumes_sgd: ClassVar[bool] = False
+    # Its formula is wrong if the server has anything but the true mean of the clients' models.
+    assumes_mean: ClassVar[bool] = False
     # Its own `loss` does not favour any class, so its probabilities are still calibrated.
     calibrated: ClassVar[bool] = False
     # The promise of docs/training.md, "Your own code". A class that adds methods must repeat it.
@@ -113,6 +116,66 @@ class FedAvg:
         return None
 
 
+@dataclass(frozen=True)
+class Wrapper(FedAvg):
+    """It passes every hook that it does not override to the `algorithm` inside."""
+
+    algorithm: FedAvg = FedAvg()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.algorithm, FedAvg):
+            kind = type(self).__name__
+            raise InputError(f"{kind} takes an instance, like fl.FedAvg(), not {self.algorithm!r}")
+        if self.algorithm.is_private:
+            raise self.refusal("its noise is measured for a plain sum, so Private goes outermost")
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}+{self.algorithm.name}"
+
+    @property
+    def worth_trying(self) -> Settings:  # type: ignore[override]
+        return {"algorithm": variants_of(self.algorithm)}
+
+    def check(self, recipe: Recipe) -> None:
+        self.algorithm.check(recipe)
+
+    def check_replaces_the_mean(self) -> None:
+        if self.assumes_mean:
+            raise self.refusal("its formula needs the true mean of what the clients send")
+        if overrides(self.algorithm, "combine"):
+            raise self.refusal("each has its own way to combine the uploads")
+
+    def refusal(self, reason: str) -> InputError:
+        return InputError(f"{type(self).__name__} cannot wrap {self.algorithm.name}: {reason}")
+
+
+def _passed_on(hook: str) -> Callable[..., Any]:
+    return lambda self, *arguments: getattr(self.algorithm, hook)(*arguments)
+
+
+for _hook in HOOKS:
+    setattr(Wrapper, _hook, _passed_on(_hook))
+for _trait in ("assumes_sgd", "assumes_mean", "calibrated"):
+    setattr(Wrapper, _trait, property(operator.attrgetter(f"algorithm.{_trait}")))
+
+
+def parts_of(algorithm: FedAvg) -> list[FedAvg]:
+    """Its wrappers, the outermost first, and then what they wrap."""
+    inner = parts_of(algorithm.algorithm) if isinstance(algorithm, Wrapper) else []
+    return [algorithm, *inner]
+
+
+def variants_of(algorithm: FedAvg) -> list[FedAvg]:
+    """With each value of a setting that it says is worth trying."""
+    found = []
+    for name, values in algorithm.worth_trying.items():
+        if name not in {field.name for field in fields(algorithm)}:
+            raise InputError(f"{algorithm.name} has no field {name!r}; is it a dataclass?")
+        found += [replace(algorithm, **{name: value}) for value in values]
+    return found
+
+
 def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Upload:
     """The mean by size of uploads that hold so many `samples`, taken one upload at a time.
 
@@ -140,7 +203,8 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
         losses.append(upload.loss)
         shares.append(share)
     if not shares:
-        return Upload(*server.snapshot, server.counters, {}, torch.tensor(torch.nan), 0)
+        no_loss = torch.tensor(torch.nan)
+        return Upload(server.weights.clone(), server.buffers, server.counters, {}, no_loss, 0)
     loss = torch.stack(losses).cpu().double() @ torch.tensor(shares, dtype=torch.float64)
     buffers = (buffers / sum(shares)).where(changed, server.buffers)
     return Upload(weights.div_(total), buffers, counters, sums, loss, samples)
@@ -153,5 +217,9 @@ def decides_by_prior(algorithm: FedAvg, recipe: Recipe) -> bool:
 
 
 def overrides(algorithm: FedAvg, *hooks: str) -> bool:
+    """Whether it, or what it wraps, does more in any of these hooks than FedAvg does."""
+    if isinstance(algorithm, Wrapper) and overrides(algorithm.algorithm, *hooks):
+        return True
     kind = type(algorithm)
-    return any(h in vars(algorithm) or getattr(kind, h) is not getattr(FedAvg, h) for h in hooks)
+    plain = Wrapper if isinstance(algorithm, Wrapper) else FedAvg
+    return any(h in vars(algorithm) or getattr(kind, h) is not getattr(plain, h) for h in hooks)

@@ -1,14 +1,18 @@
 """What an algorithm's hooks are handed."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedlib import metrics
 from fedlib.errors import InputError, check_count
 from fedlib.recipe import Recipe
+
+if TYPE_CHECKING:
+    from fedlib.engine.spare import Spare
 
 Tensors = dict[str, Tensor]
 Terms = dict[str, Any]
@@ -110,6 +114,8 @@ class Client:
     state: the algorithm's own tensors, empty at first, which last between its rounds.
     start: the model that it starts from: the server's, with its personal layers.
     counters: the integer buffers that it starts from.
+    round: the current round.
+    spare: the engine's, for the methods below.
     terms: after `begin`, what that returned, as the steps left it.
     """
 
@@ -121,6 +127,8 @@ class Client:
     state: Tensors
     start: Snapshot
     counters: list[Tensor]
+    round: int
+    spare: Callable[[], "Spare"]
     terms: Terms
 
     def __init__(self, *values: Any, **named: Any) -> None:
@@ -135,3 +143,15 @@ class Client:
                 f"setting client.{name} would do nothing; set state, or steps in begin"
             )
         vars(self)[name] = value
+
+    def train(self, start: Snapshot, terms: Terms) -> Snapshot:
+        """A second model: this round's steps taken again, from this start and with these terms."""
+        return self.spare().train_again(self, start, terms)
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """One pass over its training samples and labels, as steps without `transform` read them."""
+        return self.spare().one_pass(self)
+
+    def network(self, model: Snapshot) -> nn.Module:
+        """A frozen network in eval mode, with these values."""
+        return self.spare().network(model)

@@ -21,6 +21,7 @@ class Scaffold(FedAvg):
     """
 
     assumes_sgd = True
+    assumes_mean = True
     also_sends = 2
 
     def begin(self, client: Client, server: Server) -> Terms:
@@ -51,6 +52,7 @@ class FedNova(FedAvg):
     """
 
     assumes_sgd = True
+    assumes_mean = True
 
     def send(self, client: Client, upload: Upload, server: Server) -> Upload:
         steps = effective_steps(client.steps, server.recipe.momentum)

@@ -41,6 +41,7 @@ class FedDyn(FedAvg):
 
     alpha: float = 0.01
     worth_trying: ClassVar[Settings] = {"alpha": (0.001, 0.01, 0.1)}
+    assumes_mean = True
     server_only = ("mean", "h")
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedlib import metrics
 from fedlib.data import holdout, sources
+from fedlib.data.attack import Attack
 from fedlib.data.dataset import Dataset
 from fedlib.data.labels import encode, positions_in, rows_of_each
 from fedlib.display import NamedTable, as_html
@@ -28,7 +29,7 @@ class Federation:
     Without a `partition`, the data's own clients are used. `clients` is 10 unless given here or
     by the data. `validation=True` leaves the test set unread, and scores on the data's validation
     split or on a fifth of each client's samples. `pooled=True` trains on all samples in one place,
-    and still scores each client apart.
+    and still scores each client apart. An `attack` turns some clients, drawn by `seed`, against it.
     """
 
     data: Any
@@ -37,10 +38,13 @@ class Federation:
     seed: int = 0
     validation: bool = False
     pooled: bool = False
+    attack: Attack | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.partition, Partition):
             raise InputError(f"partition must be like Dirichlet(0.5), not {self.partition!r}")
+        if not isinstance(self.attack, Attack | None):
+            raise InputError(f'attack must be like fl.Attack("sign"), not {self.attack!r}')
         check_count("seed", self.seed, 0)
         if self.clients is not None:
             check_count("clients", self.clients)
@@ -127,6 +131,28 @@ class Federation:
         names, owners = self.assignment
         return [np.arange(len(owners))] if self.pooled else rows_of_each(owners, len(names))
 
+    @property
+    def attackers(self) -> np.ndarray:
+        """Their positions among the clients."""
+        clients = len(self.assignment[0])
+        return self.attack.attackers(clients, self.seed) if self.attack else np.arange(0)
+
+    @property
+    def forgers(self) -> dict[int, float]:
+        """The clients that scale their updates, and by what. Pooled data has no updates."""
+        if not self.attack or self.attack.kind != "sign" or self.pooled:
+            return {}
+        return dict.fromkeys(self.attackers.tolist(), self.attack.factor)
+
+    @property
+    def training_labels(self) -> np.ndarray:
+        """The labels that the clients train on, which attackers may have flipped."""
+        labels = self.dataset.y_train
+        if not self.attack or self.attack.kind != "labels":
+            return labels
+        flipped = np.isin(self.assignment[1], self.attackers)
+        return np.where(flipped, self.dataset.classes - 1 - labels, labels)
+
     def folds(self, count: int, seed: int = 0) -> np.ndarray:
         """Each training sample's fold. A person's rows, and copies of a row, share one."""
         data = self.dataset
@@ -175,12 +201,15 @@ class Federation:
             whole["revision"] = 2  # the seed draws who holds what
         if self.validation:
             whole["validation"] = named or digest(describe([self.dataset.digest, self.test_owners]))
+        if self.attack:
+            whole["attack"] = describe(self.attack)
         return whole | ({"pooled": True} if self.pooled else {})
 
     def __str__(self) -> str:
         clients = f"{self.clients:,} clients" if self.clients else "its own clients"
         split = "" if isinstance(self.partition, ById) else f"{self.partition}; "
         ways = "".join(f"; {name}" for name in ("validation", "pooled") if getattr(self, name))
+        ways += f"; attack {self.attack}" if self.attack else ""
         return f"{sources.name_of(self.data)}; {split}{clients}; seed {self.seed}{ways}"
 
     def _repr_html_(self) -> str:

@@ -1,8 +1,10 @@
 """The clients' half of a round: from a broadcast, its own state and its own rows, an upload."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from fedlib.engine.personal import Personal
 from fedlib.engine.plan import Setup
 from fedlib.engine.randomness import Draw, Generators, derived_seed
 from fedlib.engine.server import Broadcast, check_upload
+from fedlib.engine.spare import Spare
 from fedlib.engine.step import NOTHING, Steps, Trained, Worker
 from fedlib.errors import InputError
 
@@ -23,6 +26,7 @@ class ClientHalf:
     """The clients whose rows are in the feed: all of them in a simulation, and one at a site."""
 
     def __init__(self, setup: Setup, first_server: Server, personal: Personal | None) -> None:
+        self.setup = setup
         self.algorithm = setup.algorithm
         self.feed = setup.feed
         self.plan = setup.plan
@@ -31,13 +35,15 @@ class ClientHalf:
         self.personal = personal
         self.states: dict[int, Tensors] = {}  # each one's `client.state`
         self.kept: dict[int, Tensors] = {}  # each one's personal layers
+        self.forgers: dict[int, float] = {}  # simulated attackers, and what scales their updates
+        self.spares: dict[int, Spare] = {}  # by the id of a lane's worker
         self.begins = overrides(self.algorithm, "begin")
         self.finishes = overrides(self.algorithm, "finish", "send")
         self.may_draw = not is_built_in(self.algorithm)
 
     def train(self, worker: Worker, group: list[int], broadcast: Broadcast) -> Steps[list[Upload]]:
         server = self.server_in(broadcast)
-        clients = [self._begin(index, broadcast, server) for index in group]
+        clients = [self._begin(worker, index, broadcast, server) for index in group]
         uploads = {}
 
         def finish(client: Client, trained: Trained) -> None:
@@ -81,7 +87,7 @@ class ClientHalf:
             logged=None,
         )
 
-    def _begin(self, index: int, broadcast: Broadcast, server: Server) -> Client:
+    def _begin(self, worker: Worker, index: int, broadcast: Broadcast, server: Server) -> Client:
         samples = len(self.feed.rows[index])
         start, counters = self.model_of(index, broadcast)
         client = Client(
@@ -93,6 +99,8 @@ class ClientHalf:
             state=self.states.pop(index, {}),
             start=start,
             counters=counters,
+            round=broadcast.round,
+            spare=partial(self._spare_of, id(worker)),
         )
         hardware.record_stream(client.state.values())
         terms = {}
@@ -106,25 +114,41 @@ class ClientHalf:
 
     def _finish(self, client: Client, trained: Trained, server: Server) -> Upload:
         vars(client)["terms"] = trained.terms
-        if self.finishes:
-            with self._seeded(Draw.FINISH, server.round, client.index):
-                extras = self.algorithm.finish(client, trained.model, server)
-                upload = self._upload(client, trained, server, self._as_tensors(extras or {}))
-                upload = check_upload("send", self.algorithm.send(client, upload, server))
-        else:
-            upload = self._upload(client, trained, server, {})
+        if self.personal:
+            self.kept[client.index] = self.personal.take(trained.model, trained.counters)
+        with self._seeded(Draw.FINISH, server.round, client.index) if self.finishes else NOTHING:
+            if client.index in self.forgers:
+                upload = self._forged_upload(client, trained, server)
+            else:
+                upload = self._upload(client, trained, server)
+            upload = check_upload("send", self.algorithm.send(client, upload, server))
         if client.state:
             self.states[client.index] = self._as_tensors(client.state)
         return upload
 
-    def _upload(self, client: Client, trained: Trained, server: Server, extras: Tensors) -> Upload:
+    def _upload(self, client: Client, trained: Trained, server: Server) -> Upload:
         model, counters = trained.model, trained.counters
+        extras = self._as_tensors(self.algorithm.finish(client, model, server) or {})
         if self.personal:  # what is personal never leaves
-            self.kept[client.index] = self.personal.take(model, counters)
             unsent = self.personal.take(server.snapshot, server.counters)
             model, counters = self.personal.put(unsent, model, counters)
         samples = len(self.feed.rows[client.index])
         return Upload(model.weights, model.buffers, counters, extras, trained.loss, samples)
+
+    def _forged_upload(self, client: Client, trained: Trained, server: Server) -> Upload:
+        """All that it sends follows from the scaled update, and its own state from the true one."""
+        twin = copy.copy(client)
+        twin.state = copy.deepcopy(client.state)
+        self.algorithm.finish(client, trained.model, server)
+        weights = client.start.weights.lerp(trained.model.weights, self.forgers[client.index])
+        loss = trained.loss + 0 * weights.sum()
+        forged = trained._replace(model=trained.model._replace(weights=weights), loss=loss)
+        return self._upload(twin, forged, server)
+
+    def _spare_of(self, lane: int) -> Spare:
+        if lane not in self.spares:
+            self.spares[lane] = Spare(self.setup)
+        return self.spares[lane]
 
     def _as_tensors(self, named: Mapping[str, object]) -> Tensors:
         device = self.feed.device

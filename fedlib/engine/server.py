@@ -1,5 +1,6 @@
 """The server's half of a round: it gives a broadcast, takes the uploads, and sees no sample."""
 
+import math
 import operator
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlib.algorithms.base import CLIENT_HOOKS, FedAvg, overrides, weighted_mean
+from fedlib.algorithms.authorship import read_by_clients
+from fedlib.algorithms.base import FedAvg, overrides, weighted_mean
 from fedlib.algorithms.context import Server, Snapshot, Tensors, Upload
 from fedlib.engine.personal import Personal
 from fedlib.engine.randomness import Draw, Generators, derived_seed, random_stream
@@ -88,7 +90,7 @@ class ServerHalf:
         return broadcast
 
     def end_round(self, uploads: Iterable[Upload]) -> float:
-        """Move to the next global model, and return the round's training loss."""
+        """Move to the next global model, and return the training loss, unless that is withheld."""
         losses: list[Tensor] = []
 
         def received() -> Iterator[Upload]:
@@ -104,7 +106,7 @@ class ServerHalf:
         self._aggregate(combined, generators)
         if not self.server.weights.sum().isfinite():
             raise self.diverged("on the server")
-        return float(combined.loss)
+        return math.nan if self.algorithm.is_private else float(combined.loss)
 
     def for_scoring(self) -> Broadcast:
         """The broadcast of the model that is scored, and handed to the user."""
@@ -147,10 +149,6 @@ class ServerHalf:
 
     def _broadcast(self, weights: Tensor) -> Broadcast:
         server = self.server
-        state = {}
-        if overrides(self.algorithm, *CLIENT_HOOKS):
-            unsent = vars(type(self.algorithm)).get("server_only", ())
-            state = {name: value for name, value in server.state.items() if name not in unsent}
         return Broadcast(
             round=server.round,
             cohort=server.cohort,
@@ -159,7 +157,7 @@ class ServerHalf:
             weights=weights,
             buffers=server.buffers,
             counters=server.counters,
-            state=state,
+            state=read_by_clients(self.algorithm, server.state),
         )
 
     def _combine(self, uploads: Iterator[Upload], generators: Generators) -> Upload:

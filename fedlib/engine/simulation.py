@@ -60,6 +60,11 @@ class Simulation:
         self.algorithm = algorithm
         self.recipe = federation.resolve(recipe)
         algorithm.check(self.recipe)
+        if algorithm.is_private and federation.validation:
+            raise InputError(
+                f"ε would not cover choosing {algorithm.name} or its settings by validation; "
+                "choose them on public data, and train once"
+            )
         self.seed = int(seed)
         self.resources = resources
         self.device = hardware.pick_device(resources.device)
@@ -144,6 +149,7 @@ class Simulation:
             self.algorithm, server, names, sizes, self.personal, self.seed
         )
         self.client_half = ClientHalf(setup, server, self.personal)
+        self.client_half.forgers = self.federation.forgers
         self.state = State(server, self.client_half.states, self.client_half.kept)
 
 
@@ -155,7 +161,7 @@ def feed_of(federation: Federation, recipe: Recipe, model: nn.Module, device: to
         size = sum(tensor.nbytes for tensor in data.tensors)
         remedy = "use a smaller image_size, or the CPU"
         check_memory("the data", size, remedy, hardware.free_memory(device))
-    x, y = data.tensors[:2]
+    x, y = data.tensors[0], torch.tensor(federation.training_labels)
     integers, tokens = networks.inputs_of(recipe, model, data)
     if x.dtype == torch.int64 and not integers:
         x = x.float()

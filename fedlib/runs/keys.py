@@ -11,7 +11,7 @@ from torch import nn
 
 from fedlib.algorithms import FedAvg, FedPer
 from fedlib.algorithms.authorship import is_built_in
-from fedlib.algorithms.base import decides_by_prior, overrides
+from fedlib.algorithms.base import decides_by_prior, overrides, parts_of
 from fedlib.algorithms.personal import is_weight_layer
 from fedlib.data import sources
 from fedlib.data.dataset import Dataset
@@ -36,7 +36,7 @@ def specification(
         model = networks.initial_model(recipe, federation.dataset, seed)
     metric = "auto" if recipe.metric == "accuracy" else recipe.metric
     whole = {
-        "revision": [REVISION, algorithm.revision],
+        "revision": [REVISION, *(part.revision for part in parts_of(algorithm))],
         "federation": federation.specification(),
         "algorithm": describe(algorithm),
         "recipe": describe(dataclasses.replace(recipe, model=model, metric=metric)),

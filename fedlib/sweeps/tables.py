@@ -68,6 +68,7 @@ def _settings(job: AnyJob | Run) -> dict[str, Any]:
     settings = job.recipe.settings()
     settings |= {"split_seed": federation.seed, "data_seed": getattr(federation.data, "seed", 0)}
     settings |= {"validation": federation.validation, "pooled": federation.pooled}
+    settings["attack"] = str(federation.attack or "none")
     own = job.settings() | {"job": type(job).__name__} if isinstance(job, AnyJob) else {}
     settings |= {f"job_{name}" if name in settings else name: value for name, value in own.items()}
     return {name: value for name, value in settings.items() if name not in ("model", "metric")}

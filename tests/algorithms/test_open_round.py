@@ -52,7 +52,7 @@ def test_select_must_name_distinct_clients(chosen):
         fl.train(FEDERATION, choosing(chosen), RECIPE)
 
 
-@pytest.mark.parametrize("kind", [fl.FedAvg, fl.FedDyn, fl.FedNova, fl.Scaffold])
+@pytest.mark.parametrize("kind", [fl.FedAvg, fl.FedDyn, fl.FedNova, fl.Scaffold, fl.Robust])
 def test_a_round_without_clients_leaves_the_model_as_it_was(kind):
     run = fl.train(FEDERATION, choosing([], kind), RECIPE)
     assert_same_model(run.model, initial_model(RECIPE, FEDERATION.dataset, 0))
@@ -102,3 +102,42 @@ def test_what_cannot_be_logged_is_refused(hook, values, message):
 
     with pytest.raises(fl.InputError, match=message):
         fl.train(FEDERATION, type("Logs", (fl.FedAvg,), {hook: logs})(), RECIPE)
+
+
+def test_a_hook_can_pass_over_the_clients_samples(device):
+    seen = {}
+
+    class Passing(fl.FedAvg):
+        def finish(self, client, trained, server):
+            x, y = map(torch.cat, zip(*client.batches(), strict=True))
+            seen[client.index] = x.cpu(), y.cpu(), client.network(trained)(x).cpu()
+
+    run = fl.train(FEDERATION, Passing(), small_recipe(rounds=1), device=device)
+    alone = fl.train(FEDERATION, fl.Alone(), small_recipe(rounds=1), device=device)
+    assert_same_model(run.model, fl.train(FEDERATION, "fedavg", run.recipe, device=device).model)
+    for client, rows in enumerate(FEDERATION.indices):
+        x, y, logits = seen[client]
+        own_x, own_y = (tensor[rows] for tensor in FEDERATION.dataset.tensors[:2])
+        order, own_order = (values[:, 0, 0, 0].argsort() for values in (x, own_x))
+        assert x[order].equal(own_x[own_order])
+        assert y[order].equal(own_y[own_order])
+        torch.testing.assert_close(logits, alone.model.of(client)(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("replay", [None, True])
+def test_a_hook_can_train_a_second_model(replay, device):
+    class Again(fl.FedProx):
+        """It sends a model trained without the pull."""
+
+        def correct(self, gradient, weights, terms):
+            gradient += terms["pull"] * (weights - terms["anchor"])
+
+        def begin(self, client, server):
+            return {"anchor": server.weights, "pull": 1.0}
+
+        def send(self, client, upload, server):
+            second = client.train(client.start, {"anchor": server.weights, "pull": 0.0})
+            return upload._replace(weights=second.weights, buffers=second.buffers)
+
+    run = fl.train(FEDERATION, Again(), RECIPE, replay=replay, device=device)
+    assert_same_model(run.model, fl.train(FEDERATION, "fedavg", RECIPE, device=device).model)
