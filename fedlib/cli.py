@@ -29,9 +29,14 @@ SPLIT_HELP = (
     "iid, dirichlet:0.5, client-dirichlet:0.5, labels:2, quantity:0.5, noise:0.1, or a sum such as "
     "labels:2+noise:0.1. By default the data's own clients, or iid if it names none."
 )
+ALGORITHM_HELP = (
+    "Such as feddyn:alpha=0.1 or robust+moon. By default fedavg, or for tables fedadam."
+)
 RECIPE_HELP = {
-    "model": "cnn, small-cnn, mlp, resnet18 or resnet34; with options, resnet18:width=16,kernel=7. "
-    "auto is cnn for images and mlp for tables.",
+    "model": "ensemble, linear, mlp, cnn, small-cnn, resnet18 or resnet34; with options, "
+    "resnet18:width=16,kernel=7. auto is cnn for images and ensemble for tables. ensemble and "
+    "linear have defaults of their own.",
+    "patience": "Stop ensemble or linear after so many rounds with no gain in validation.",
     "local_steps": "In place of --local-epochs.",
     "optimiser": "sgd, adam or adamw.",
     "learning_rate": "For Adam the default is 0.001.",
@@ -206,7 +211,7 @@ def search(
 def train(
     federation: "fl.Federation",
     recipe: Recipe,
-    algorithm: Annotated[str, Option(help="Such as feddyn:alpha=0.1 or robust+moon.")] = "fedavg",
+    algorithm: Annotated[str | None, Option(help=ALGORITHM_HELP)] = None,
     out: Annotated[Path | None, Option(help="By default a new folder under runs/.")] = None,
     baselines: Annotated[bool, Option("--baselines", help="Also train alone and pooled.")] = False,
     device: Device = None,
@@ -217,7 +222,9 @@ def train(
     from fedlib.runs.baselines import as_text
     from fedlib.store.files import atomic_write
 
-    work = (federation, fl.algorithms.resolve(algorithm), recipe, federation.seed)
+    recipe = federation.resolve(recipe)
+    chosen = fl.algorithms.resolve(algorithm or fl.algorithms.default_for(recipe))
+    work = (federation, chosen, recipe, federation.seed)
     folder = folders.choose(work, out)
     if saving.is_finished(folder, work) and not baselines:
         print(f"This run is finished, and saved in {folder}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fedlib import kernels
+from fedlib import ensemble, kernels
 from fedlib.errors import InputError, check_choice, check_count
 from fedlib.specs import build, later
 
@@ -56,12 +56,14 @@ def with_projection_head(model: nn.Sequential, size: int = 256) -> nn.Sequential
     return nn.Sequential(*model[:-1], *head, nn.Linear(size, last.out_features))
 
 
-BY_NAME: dict[str, Callable[..., nn.Sequential]] = {
+BY_NAME: dict[str, Callable[..., Any]] = {
     "cnn": cnn,
     "small-cnn": small_cnn,
     "mlp": mlp,
     "resnet18": resnet18,
     "resnet34": resnet34,
+    "ensemble": ensemble.Ensemble,
+    "linear": ensemble.Linear,
 }
 
 
@@ -72,6 +74,7 @@ class Network:
     `head` adds MOON's projection head. `kernel` turns 3×3 convolutions into sparse ones of that
     size, or into full ones with `dense`. `norm` is "batch", which the ResNets have anyway, or
     "group", in two groups. A ResNet with `stem=3` keeps a small image's size into its first stage.
+    With `offsets=False`, the sites of "ensemble" and "linear" keep nothing of their own.
     """
 
     name: str = "cnn"
@@ -81,12 +84,13 @@ class Network:
     dense: bool = False
     stem: int = later(7)
     norm: str | None = later(None)
+    offsets: bool = later(True)
 
     def __post_init__(self) -> None:
         check_choice("model", self.name, BY_NAME)
         if self.width is not None:
             check_count("width", self.width)
-        for name in ("head", "dense"):
+        for name in ("head", "dense", "offsets"):
             if getattr(self, name) not in (True, False):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         check_choice("stem", str(self.stem), ("3", "7"))
@@ -94,6 +98,10 @@ class Network:
             check_choice("norm", self.norm, NORMS)
         if self.stem != 7 and not self.name.startswith("resnet"):
             raise InputError(f"stem is a setting of the ResNets, not of {self.name}")
+        taken = {"ensemble": {"width", "offsets"}, "linear": {"offsets"}}
+        usual = vars(self).keys() - {"offsets"}
+        if others := self._changes().keys() - taken.get(self.name, usual):
+            raise InputError(f"{min(others)} is not a setting of {self.name}")
 
     @classmethod
     def parse(cls, text: str) -> "Network":

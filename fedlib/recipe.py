@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 Value = TypeVar("Value")
+FOLDED = ("ensemble", "linear")  # the models whose members each hold out a fold
 USUAL_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
 
 
@@ -53,8 +54,10 @@ def plain(value: Value) -> Value:
 class Recipe:
     """`model` is a name, a `Network`, a callable from the number of classes, or a module.
 
-    "auto" is the CNN for images and the MLP for all else. A module is copied, and its weights are
-    the starting point. `learning_rate` is 0.05 for SGD and 0.001 for Adam unless given, and
+    "auto" is the CNN for images, "ensemble" for tables, and the MLP for all else. A module is
+    copied, and its weights are the starting point. "ensemble" and "linear" have defaults of their
+    own, and stop once `patience` rounds have brought no lower validation loss.
+    `learning_rate` is 0.05 for SGD and 0.001 for Adam unless given, and
     `schedule="cosine"` lowers it round by round. `local_steps` takes the place of `local_epochs`.
     `standardise=False` leaves the inputs unscaled. `precision="auto"` trains on images in bfloat16,
     with float32 weights, where the hardware has it. `metric="auto"` is accuracy, or balanced
@@ -80,6 +83,7 @@ class Recipe:
     local_steps: int | None = later(None)
     score_every: int = later(default(1))
     metric: str = later(default("auto"))
+    patience: int | None = later(None)
 
     def __post_init__(self) -> None:
         settings = vars(self)  # the class is frozen to all but itself
@@ -89,7 +93,12 @@ class Recipe:
             if name in ("optimiser", "metric"):
                 settings[name] = re.sub("[- ]", "_", str(value).lower())
         check_choice("optimiser", self.optimiser, USUAL_RATES)
-        if self.learning_rate is None or isinstance(self.learning_rate, Default):
+        suits_the_data = self.optimiser == "sgd" and self.is_folded
+        if (
+            self.learning_rate is None
+            or isinstance(self.learning_rate, Default)
+            and not suits_the_data
+        ):
             settings["learning_rate"] = default(USUAL_RATES[self.optimiser])
         self._check()
 
@@ -97,8 +106,9 @@ class Recipe:
         check_choice("metric", self.metric, ("auto", *metrics.NAMES))
         if self.momentum and self.optimiser != "sgd":
             raise InputError(f"momentum is a setting of SGD; {self.optimiser} has its own")
-        if self.local_steps is not None:
-            check_count("local_steps", self.local_steps)
+        for name in ("local_steps", "patience"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         if isinstance(self.model, str):
             fl.Network.parse("cnn" if self.model == "auto" else self.model)
         elif not isinstance(self.model, fl.Network) and not callable(self.model):
@@ -124,15 +134,23 @@ class Recipe:
             if not isinstance(value, Default) and value is not usual[name]
         }
 
-    def leaves_open(self, name: str) -> bool:
-        """Whether the data decides this setting."""
-        value = getattr(self, name)
-        return isinstance(value, Default) or isinstance(value, str) and value == "auto"
+    def resolved(self, model: str, metric: str, samples: int, clients: int) -> "Recipe":
+        """With what suits a federation for the settings that were not given, or are "auto"."""
+        chosen: dict[str, Any] = {"model": default(model), "metric": default(metric)}
+        given = {k: v for k, v in self.given.items() if not (k in chosen and v == "auto")}
+        recipe = Recipe(**chosen | given)
+        if not recipe.is_folded:
+            if recipe.patience:
+                raise InputError(f"patience is a setting of {' and '.join(FOLDED)}")
+            return recipe
+        if recipe.augment:
+            raise InputError(f"{recipe.model_name} is for tables, and cannot be augmented")
+        suited = _for_tables(recipe, samples / clients)
+        return Recipe(**chosen | {name: default(v) for name, v in suited.items()} | given)
 
-    def with_defaults(self, **defaults: str) -> "Recipe":
-        """With these values for whichever of their settings it leaves open."""
-        chosen = {name: default(v) for name, v in defaults.items() if self.leaves_open(name)}
-        return dataclasses.replace(self, **chosen)  # type: ignore[arg-type]
+    @property
+    def is_folded(self) -> bool:
+        return isinstance(self.network, fl.Network) and self.network.name in FOLDED
 
     @property
     def network(self) -> "fl.Network | Callable[..., nn.Module]":
@@ -168,3 +186,19 @@ class Recipe:
         elif isinstance(self.model, fl.Network):
             shown["model"] = repr(self.model_name)
         return f"Recipe({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+def _for_tables(recipe: Recipe, mean_size: float) -> dict[str, Any]:
+    """Every client takes as many steps as make about one pass over a client of the mean size."""
+    batch = recipe.given.get(
+        "batch_size", int(min(np.clip(mean_size / 100, 32, 512), max(8, mean_size)))
+    )
+    steps = int(np.clip(round(mean_size / batch), 1, 10))
+    suited = {"batch_size": batch, "weight_decay": 0.0, "clip_norm": 4.5}
+    if "local_epochs" not in recipe.given:
+        suited["local_steps"] = steps
+    if recipe.optimiser == "sgd":
+        suited["learning_rate"] = 0.2 * (1 - recipe.momentum)
+    if "rounds" not in recipe.given:
+        suited |= {"rounds": 200, "patience": 12}
+    return suited

@@ -48,10 +48,10 @@ def test_always_answering_the_common_class_scores_a_half():
     federation = fl.Federation(
         fl.Dataset(np.random.default_rng(0).normal(size=(1000, 4)), y), fl.partition.IID(), 2
     )
-    run = fl.train(federation, recipe=fl.Recipe(rounds=6))
+    run = fl.train(federation, "fedrs", fl.Recipe("mlp", 6))  # which takes the likeliest class
     assert (run.score, run.history["accuracy"].iloc[-1]) == (0.5, 0.96)
     assert "balanced accuracy 50.0%" in repr(run)
-    table = fl.sweep([(federation, "fedrs", fl.Recipe(rounds=6))])
+    table = fl.sweep([(federation, "fedrs", fl.Recipe("mlp", 6))])
     assert table.loc[0, ["metric", "score"]].tolist() == ["balanced_accuracy", 0.5]
 
 

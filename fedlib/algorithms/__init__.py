@@ -19,6 +19,7 @@ from fedlib.algorithms.regularised import FedDyn, FedProx
 from fedlib.algorithms.robust import Robust
 from fedlib.algorithms.server import FedAdam, FedAvgM, FedYogi
 from fedlib.errors import InputError
+from fedlib.recipe import Recipe
 from fedlib.specs import build
 from fedlib.store.identity import describe
 
@@ -50,6 +51,13 @@ def _parse(text: str) -> FedAvg:
         return build(outer, wrappers, "wrapper")
     makers: dict[str, Callable[..., FedAvg]] = {**BY_NAME, **wrappers}
     return build(outer, makers, "algorithm")
+
+
+def default_for(recipe: Recipe) -> FedAvg:
+    """The algorithm of a resolved recipe, where none is named."""
+    if recipe.is_folded:
+        return FedAdam(server_rate=0.02, beta1=0.7, tau=1e-4, averaging=0.7)
+    return FedAvg()
 
 
 def label(algorithm: FedAvg) -> str:

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, Tensor]
 Terms = dict[str, Any]
-USUAL_COLUMNS = ("round", *metrics.NAMES, "loss", "train_loss", "megabytes", "seconds")
+USUAL_COLUMNS = (
+    "round",
+    *metrics.NAMES,
+    "loss",
+    "train_loss",
+    "validation_loss",
+    "megabytes",
+    "seconds",
+)
 
 
 class Snapshot(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedlib import ensemble
 from fedlib.algorithms.base import Client, FedAvg, Server, Settings, Snapshot, Tensors, Terms
 from fedlib.errors import InputError, check_number
 
@@ -50,6 +51,8 @@ class Moon(FedAvg):
 
 def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """The model's output, and the input of the last `nn.Linear` that it called."""
+    if isinstance(model, ensemble.Linear):
+        return model.apart(x)
     seen: list[Tensor] = []
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     hooks = [layer.register_forward_pre_hook(lambda _, x: seen.append(x[0])) for layer in linears]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedlib.algorithms.base import FedAvg, Server, Settings, Tensors
 from fedlib.errors import check_number
+from fedlib.specs import later
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class FedAvgM(FedAvg):
 class FedAdam(FedAvg):
     """m ← β₁m + (1 − β₁)Δ; v ← β₂v + (1 − β₂)Δ², from τ²; w ← w + η_s·m/(√v + τ).
 
+    What is scored is a running mean of w, which keeps the share `averaging` of itself each round.
     Reddi et al., "Adaptive Federated Optimization".
     """
 
@@ -42,10 +44,11 @@ class FedAdam(FedAvg):
     beta1: float = 0.9
     beta2: float = 0.99
     tau: float = 1e-3
+    averaging: float = later(0.0)
     worth_trying: ClassVar[Settings] = {"server_rate": (0.003, 0.01, 0.03)}
 
     def __post_init__(self) -> None:
-        for name in ("beta1", "beta2"):
+        for name in ("beta1", "beta2", "averaging"):
             check_number(name, getattr(self, name), "[0, 1)")
         for name in ("server_rate", "tau"):
             check_number(name, getattr(self, name), "(0, inf)")
@@ -58,7 +61,13 @@ class FedAdam(FedAvg):
         v = state.get("v", torch.full_like(delta, self.tau**2))
         state["m"] = self.beta1 * state.get("m", 0) + (1 - self.beta1) * delta
         state["v"] = self.second_moment(v, delta.square())
-        return server.weights + self.server_rate * state["m"] / (state["v"].sqrt() + self.tau)
+        weights = server.weights + self.server_rate * state["m"] / (state["v"].sqrt() + self.tau)
+        if self.averaging:
+            state["mean"] = weights.lerp(state.get("mean", server.weights), self.averaging)
+        return weights
+
+    def scored(self, server: Server) -> Tensor:
+        return server.state.get("mean", server.weights)
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,7 @@ class BuiltIn(NamedTuple):
     fetch: Callable[[Path], None] | None = None  # fills its folder
     files: str = "train.parquet and test.parquet"  # what a user may put there instead
     is_images: bool = True
+    clients: int | None = None  # if it names its own
     seeded: bool = False
     part_of: str | None = None  # the data set that its classes are drawn from
 
@@ -153,6 +154,7 @@ BUILT_IN = {
         _fetch_heart,
         "four processed.*.data files",
         is_images=False,
+        clients=len(HOSPITALS),
         seeded=True,
     ),
 }

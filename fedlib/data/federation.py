@@ -109,15 +109,24 @@ class Federation:
         data = self.dataset
         return encode(np.asarray(data.clients)) if self.validation else self._assign(data)
 
+    @property
+    def names_clients(self) -> bool:
+        return isinstance(self._split, ById)
+
+    @cached_property
+    def names_test_clients(self) -> bool:
+        given = self.dataset.test_clients
+        drawn = self.validation and "validation" not in self.source.parts
+        if given is None or not (drawn or self.names_clients):
+            return False
+        return bool((positions_in(self.assignment[0], given) >= 0).any())
+
     @cached_property
     def test_owners(self) -> np.ndarray:
         """Each test sample's client: as the data says (−1 for none), or dealt by class shares."""
-        data, (names, _) = self.dataset, self.assignment
-        drawn = self.validation and "validation" not in self.source.parts
-        if data.test_clients is not None and (drawn or isinstance(self._split, ById)):
-            owners = positions_in(names, data.test_clients)
-            if (owners >= 0).any():
-                return owners
+        data = self.dataset
+        if self.names_test_clients:
+            return positions_in(self.assignment[0], np.asarray(data.test_clients))
         rng, owners = np.random.default_rng(self.seed), np.empty(len(data.y_test), np.int64)
         edges = self.label_counts.to_numpy().cumsum(0)
         for rows, edge in zip(rows_of_each(data.y_test, data.classes), edges.T, strict=True):
@@ -184,11 +193,17 @@ class Federation:
         if not isinstance(recipe, Recipe):
             raise InputError(f"recipe must be an fl.Recipe, not {type(recipe).__name__}")
         if sources.is_built_in(self.data):  # known unread, and about even
-            images, metric = sources.origin(self.data) != "heart", "accuracy"
-        else:
-            images = len(self.source.shape) == 3
-            metric = metrics.default_metric(self.source.y_train)
-        return recipe.with_defaults(model="cnn" if images else "mlp", metric=metric)
+            known = sources.known(self.data)
+            model = "cnn" if known.is_images else "ensemble"
+            return recipe.resolved(
+                model, "accuracy", known.train, self.clients or known.clients or 1
+            )
+        data = self.source
+        model = {1: "ensemble", 3: "cnn"}.get(len(data.shape), "mlp")
+        clients = self.clients or (1 if data.clients is None else len(encode(data.clients)[0]))
+        return recipe.resolved(
+            model, metrics.default_metric(data.y_train), len(data.y_train), clients
+        )
 
     def specification(self) -> dict[str, Any]:
         """Built-in data goes by name, so that its records can be read without it."""

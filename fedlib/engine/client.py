@@ -37,6 +37,7 @@ class ClientHalf:
         self.kept: dict[int, Tensors] = {}  # each one's personal layers
         self.forgers: dict[int, float] = {}  # simulated attackers, and what scales their updates
         self.spares: dict[int, Spare] = {}  # by the id of a lane's worker
+        self.best: dict[int, Tensors] = {}  # those of the round that validation picked
         self.begins = overrides(self.algorithm, "begin")
         self.finishes = overrides(self.algorithm, "finish", "send")
         self.may_draw = not is_built_in(self.algorithm)
@@ -53,20 +54,36 @@ class ClientHalf:
         return [uploads[index] for index in group]
 
     def predict(
-        self, worker: Worker, x: Tensor, broadcast: Broadcast, index: int | None = None
+        self,
+        worker: Worker,
+        x: Tensor,
+        broadcast: Broadcast,
+        index: int | None = None,
+        **options: object,
     ) -> Tensor:
         """The log-probabilities of one client's model, or of the shared one."""
         model, counters = self.model_of(index, broadcast)
         models = Snapshot(model.weights[None], model.buffers[None])
-        [logits] = worker.logits(models, counters, self.test_transform(broadcast), x)
+        [logits] = worker.logits(models, counters, self.test_transform(broadcast), x, **options)
         return logits.double().log_softmax(1)
+
+    def offsets(self, broadcast: Broadcast) -> Tensor:
+        """A row for each client, and a last one for strangers."""
+        kept = self.best if broadcast.is_best else self.kept
+        shared = {"weights": broadcast.weights[self.first_server.slices["offsets"]]}
+        rows = [
+            kept.get(index, shared)["weights"] for index in range(self.first_server.clients + 1)
+        ]
+        hardware.record_stream(rows)
+        return torch.stack(rows)
 
     def model_of(self, index: int | None, broadcast: Broadcast) -> tuple[Snapshot, list[Tensor]]:
         shared = Snapshot(broadcast.weights, broadcast.buffers)
-        if self.personal is None or index not in self.kept:
+        kept = self.best if broadcast.is_best else self.kept
+        if self.personal is None or index not in kept:
             return shared, broadcast.counters
-        hardware.record_stream(self.kept[index].values())
-        return self.personal.put(self.kept[index], shared, broadcast.counters)
+        hardware.record_stream(kept[index].values())
+        return self.personal.put(kept[index], shared, broadcast.counters)
 
     def test_transform(self, broadcast: Broadcast) -> nn.Module | None:
         if not overrides(self.algorithm, "test_transform"):
@@ -116,6 +133,12 @@ class ClientHalf:
         vars(client)["terms"] = trained.terms
         if self.personal:
             self.kept[client.index] = self.personal.take(trained.model, trained.counters)
+        if self.personal and self.personal.only_offsets:  # the model's own: no hook learns of them
+            distance = client.steps * server.recipe.rate(server.round)
+            self.personal.shrink(
+                self.kept[client.index], distance, len(self.feed.rows[client.index])
+            )
+            trained = self._without_personal(trained, server)
         with self._seeded(Draw.FINISH, server.round, client.index) if self.finishes else NOTHING:
             if client.index in self.forgers:
                 upload = self._forged_upload(client, trained, server)
@@ -127,13 +150,18 @@ class ClientHalf:
         return upload
 
     def _upload(self, client: Client, trained: Trained, server: Server) -> Upload:
-        model, counters = trained.model, trained.counters
-        extras = self._as_tensors(self.algorithm.finish(client, model, server) or {})
-        if self.personal:  # what is personal never leaves
-            unsent = self.personal.take(server.snapshot, server.counters)
-            model, counters = self.personal.put(unsent, model, counters)
+        extras = self._as_tensors(self.algorithm.finish(client, trained.model, server) or {})
+        model, counters, *_ = self._without_personal(trained, server)
         samples = len(self.feed.rows[client.index])
         return Upload(model.weights, model.buffers, counters, extras, trained.loss, samples)
+
+    def _without_personal(self, trained: Trained, server: Server) -> Trained:
+        """What is personal never leaves: the server's own values take its place."""
+        if self.personal is None:
+            return trained
+        unsent = self.personal.take(server.snapshot, server.counters)
+        model, counters = self.personal.put(unsent, trained.model, trained.counters)
+        return trained._replace(model=model, counters=counters)
 
     def _forged_upload(self, client: Client, trained: Trained, server: Server) -> Upload:
         """All that it sends follows from the scaled update, and its own state from the true one."""

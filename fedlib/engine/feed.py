@@ -25,6 +25,8 @@ class Feed:
     `noise` is the deviation of what is added to each sample whenever it is read.
     """
 
+    members = 1  # of the model, each of which gets its own samples in a batch
+
     def __init__(
         self,
         x: Tensor,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedlib import ensemble
 from fedlib.data.dataset import Dataset
 from fedlib.data.preparation import to_pixels
 from fedlib.engine import hardware
@@ -28,7 +29,10 @@ def initial_model(recipe: Recipe, data: Dataset, seed: int) -> nn.Module:
     with hardware.engine_settings(), Generators(seed=derived_seed(seed, Draw.MODEL)):
         if isinstance(network, Network):
             _check_width(network, data)
-            return network.build(data.classes, data.shape)
+            built = network.build(data.classes, data.shape)
+            if isinstance(built, ensemble.Linear):
+                built.start_from(data.tensors[1].bincount())
+            return built
         model = own_model(network, data.classes)
         try:
             model = copy.deepcopy(model).cpu().float()

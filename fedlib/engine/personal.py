@@ -9,16 +9,29 @@ from fedlib.algorithms.context import Snapshot, Tensors
 from fedlib.engine.replica import Replica, slices_of
 from fedlib.errors import check_choice
 
+OFFSET_PRECISION = 4  # a site of few rows stays near the others
+
 
 class Personal:
-    """`chosen` names layers, which `layers` lists, or parts of the model, or single tensors."""
+    """`chosen` names layers, which `layers` lists, or parts of the model, or single tensors.
 
-    def __init__(self, replica: Replica, chosen: Iterable[str], layers: Iterable[str]) -> None:
+    `offsets` are personal too, but only add to a shared model that can do without them.
+    """
+
+    def __init__(
+        self,
+        replica: Replica,
+        chosen: Iterable[str],
+        layers: Iterable[str],
+        offsets: Iterable[str] = (),
+    ) -> None:
         floats = replica.named_buffers(floats=True)
         counters = replica.named_buffers(floats=False)
         every = [*dict(replica.model.named_parameters()), *floats, *counters]
         choices = [chosen] if isinstance(chosen, str) else chosen
         names = {name for choice in choices for name in _tensors_of(choice, every, set(layers))}
+        self.only_offsets = not names
+        names |= set(offsets)
         self.sizes: dict[str, dict[str, int]] = {}
         self.places: dict[str, Tensor] = {}
         for part, named in (("weights", replica.named), ("buffers", floats)):
@@ -43,6 +56,10 @@ class Personal:
         for name, place in self.counters.items():
             counters[place] = own[name]
         return Snapshot(weights, buffers), counters
+
+    def shrink(self, own: Tensors, distance: float, samples: int) -> None:
+        """Let a Gaussian prior pull on a site's offsets, for this sum of learning rates."""
+        own["weights"] /= 1 + OFFSET_PRECISION * distance / samples
 
     def by_name(self, own: Tensors) -> Tensors:
         named = {name: own[name] for name in self.counters}

@@ -24,6 +24,7 @@ class Draw(IntEnum):
     BEGIN = 7
     FINISH = 8
     SCORING = 9
+    FOLDS = 20
 
 
 def random_stream(

@@ -14,6 +14,7 @@ from fedlib.algorithms.context import Snapshot
 from fedlib.data.labels import rows_of_each
 from fedlib.display import NamedTable
 from fedlib.engine.fast.planning import CACHED_BYTES
+from fedlib.engine.server import Broadcast
 from fedlib.engine.simulation import Simulation
 from fedlib.engine.step import Steps, Worker
 
@@ -24,8 +25,13 @@ EVERY_ROW: Rows = slice(None)
 
 def score(simulation: Simulation, rows: Rows = EVERY_ROW) -> dict[str, float]:
     """A row of the history. A personalised run answers each sample with its client's model."""
-    if simulation.personal:
-        tally = metrics.merge(_tallies(simulation, *predictions_of_clients(simulation)))
+    if _answers_by_client(simulation):
+        owners = simulation.federation.test_owners
+        predictions = _own_predictions(simulation)
+        strangers, *tallies = _tallies(simulation, owners + 1, predictions)
+        if simulation.personal and simulation.personal.only_offsets:
+            tallies.append(strangers)
+        tally = metrics.merge(tallies)
     else:  # one model answers all, so they are tallied as if one client held them
         labels = simulation.federation.dataset.y_test[rows]
         predictions = _shared_predictions(simulation, simulation.x_test[rows])
@@ -35,24 +41,17 @@ def score(simulation: Simulation, rows: Rows = EVERY_ROW) -> dict[str, float]:
 
 def predictions_of_clients(simulation: Simulation) -> tuple[np.ndarray, np.ndarray]:
     """The test samples that have a client, and the log-probabilities of that client's model."""
-    owners, x = simulation.federation.test_owners, simulation.x_test_of_clients
-    if simulation.personal is None:
-        return np.flatnonzero(owners >= 0), _shared_predictions(simulation, x)[owners >= 0]
-    broadcast = simulation.server_half.for_scoring()
-    each = rows_of_each(owners + 1, len(simulation.sizes) + 1)[1:]
-
-    def predict(worker: Worker, client: int) -> Tensor:
-        return simulation.client_half.predict(worker, x[each[client]], broadcast, client)
-
-    tested = [client for client, rows in enumerate(each) if len(rows)]
-    rows = np.concatenate(each)
-    return np.sort(rows), _on_lanes(simulation, predict, tested)[rows.argsort()]
+    rows = np.flatnonzero(simulation.federation.test_owners >= 0)
+    if _answers_by_client(simulation):
+        return rows, _own_predictions(simulation)[rows]
+    return rows, _shared_predictions(simulation, simulation.x_test_of_clients)[rows]
 
 
 def by_client(simulation: Simulation, rows: np.ndarray, predictions: np.ndarray) -> pd.DataFrame:
     """A row a client: its sizes, and its metrics on its own test samples."""
     names, owners = simulation.federation.assignment
-    tallies = _tallies(simulation, rows, predictions)
+    tested = simulation.federation.test_owners[rows]
+    tallies = _tallies(simulation, tested, predictions, rows)[: len(names)]
     table = NamedTable(list(map(metrics.measure, tallies)), pd.Index(names, name="client"))
     table.insert(0, "train_samples", np.bincount(owners))
     table.insert(1, "test_samples", [tally.samples.sum() for tally in tallies])
@@ -86,13 +85,47 @@ def score_mixtures(
     return _on_lanes(simulation, measure, torch.tensor(shares).to(models.weights).split(at_once))
 
 
+def _answers_by_client(simulation: Simulation) -> bool:
+    """Test samples that were dealt out by their classes would tell a site's offsets the answer."""
+    if simulation.personal is None:
+        return False
+    return simulation.federation.names_test_clients or not simulation.personal.only_offsets
+
+
 def _tallies(
-    simulation: Simulation, rows: np.ndarray, predictions: np.ndarray
+    simulation: Simulation, owners: np.ndarray, predictions: np.ndarray, rows: Rows = EVERY_ROW
 ) -> list[metrics.Tally]:
-    federation, metric = simulation.federation, simulation.recipe.metric
-    labels = federation.dataset.y_test[rows]
-    each = rows_of_each(federation.test_owners[rows], len(federation.assignment[0]))
+    labels, metric = simulation.federation.dataset.y_test[rows], simulation.recipe.metric
+    each = rows_of_each(owners, len(simulation.federation.assignment[0]) + 1)
     return [metrics.tally(labels[own], predictions[own], metric, simulation.prior) for own in each]
+
+
+def own_predictions(
+    simulation: Simulation, broadcast: Broadcast, x: Tensor, owners: np.ndarray, **options: bool
+) -> np.ndarray:
+    """Each sample's log-probabilities by its owner's model. The owner −1 has the shared one."""
+    half, personal, size = (
+        simulation.client_half,
+        simulation.personal,
+        simulation.plan.scoring_batch,
+    )
+    offsets = half.offsets(broadcast) if personal and personal.only_offsets else None
+    groups = [np.arange(len(owners))]  # where clients differ by offsets alone, they go together
+    if personal and offsets is None:
+        groups = rows_of_each(owners + 1, len(simulation.sizes) + 1)
+    batches = [rows[start : start + size] for rows in groups for start in range(0, len(rows), size)]
+
+    def predict(worker: Worker, rows: np.ndarray) -> Tensor:
+        if offsets is None:
+            return half.predict(worker, x[rows], broadcast, owners[rows[0]], **options)
+        return half.predict(worker, x[rows], broadcast, offsets=offsets[owners[rows]], **options)
+
+    return _on_lanes(simulation, predict, batches)[np.concatenate(batches).argsort()]
+
+
+def _own_predictions(simulation: Simulation) -> np.ndarray:
+    broadcast, owners = simulation.server_half.for_scoring(), simulation.federation.test_owners
+    return own_predictions(simulation, broadcast, simulation.x_test_of_clients, owners)
 
 
 def _shared_predictions(simulation: Simulation, x: Tensor) -> np.ndarray:

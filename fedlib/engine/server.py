@@ -31,6 +31,7 @@ class Broadcast(NamedTuple):
     buffers: Tensor
     counters: list[Tensor]
     state: Tensors
+    is_best: bool = False  # these are the weights of the round that validation picked
 
 
 def new_server(
@@ -68,6 +69,7 @@ class ServerHalf:
         own = personal.take(server.snapshot, server.counters) if personal else {}
         self.personal_bytes = _bytes_in(own.values())
         self.personal_weight_bytes = own["weights"].nbytes if own else 0
+        self.best: Tensors = {}
 
     def draw_cohort(self, round_: int, size: int | None = None) -> np.ndarray:
         clients = len(self.sizes)
@@ -110,6 +112,11 @@ class ServerHalf:
 
     def for_scoring(self) -> Broadcast:
         """The broadcast of the model that is scored, and handed to the user."""
+        if self.best:
+            return self._broadcast(self.best["weights"])._replace(is_best=True)
+        return self.for_validation()
+
+    def for_validation(self) -> Broadcast:
         if not overrides(self.algorithm, "scored"):
             return self._broadcast(self.server.weights)
         with self._generators(Draw.SCORING):

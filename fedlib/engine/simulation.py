@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedlib.algorithms.base import FedAvg, decides_by_prior, overrides
 from fedlib.algorithms.context import Server
+from fedlib.data import holdout
 from fedlib.data.federation import Federation
 from fedlib.data.preparation import Standardise, to_pixels
 from fedlib.engine import hardware, networks
@@ -16,6 +17,7 @@ from fedlib.engine.client import ClientHalf
 from fedlib.engine.fast import planning, streams
 from fedlib.engine.fast.threads import Threads
 from fedlib.engine.feed import Feed
+from fedlib.engine.folds import FoldedFeed
 from fedlib.engine.personal import Personal
 from fedlib.engine.plan import Plan, Resources, Setup
 from fedlib.engine.randomness import Draw, Generators, derived_seed
@@ -81,7 +83,7 @@ class Simulation:
             if self.device.type == "cuda":
                 stack.enter_context(streams.on_own_stream(self.device))
             self.model = networks.initial_model(self.recipe, self.federation.dataset, self.seed)
-            self.feed = feed_of(self.federation, self.recipe, self.model, self.device)
+            self.feed = feed_of(self.federation, self.recipe, self.model, self.device, self.seed)
             self.personal = self._personal()
             setup = Setup(self.model, self.algorithm, self.feed, seed=self.seed)
             self.plan, self.needs = planning.make_plan(setup, self.resources)
@@ -134,13 +136,14 @@ class Simulation:
         return x.to(self.device)
 
     def _personal(self) -> Personal | None:
-        if not overrides(self.algorithm, "personal"):
+        offsets = ["offsets"] if keeps_offsets(self.federation, self.recipe) else []
+        if self.federation.pooled or not (offsets or overrides(self.algorithm, "personal")):
             return None
         layers = networks.layers_as_called(self.model, self.federation.dataset)
         with Generators(seed=derived_seed(self.seed, Draw.SERVER)):
             chosen = self.algorithm.personal(layers)
-            personal = Personal(Replica(self.model, self.device), chosen, layers)
-        return personal if personal.count and not self.federation.pooled else None
+            personal = Personal(Replica(self.model, self.device), chosen, layers, offsets)
+        return personal if personal.count else None
 
     def _make_halves(self, setup: Setup) -> None:
         sizes, names = self.sizes, self.federation.assignment[0].tolist()
@@ -151,9 +154,17 @@ class Simulation:
         self.client_half = ClientHalf(setup, server, self.personal)
         self.client_half.forgers = self.federation.forgers
         self.state = State(server, self.client_half.states, self.client_half.kept)
+        self.state.best_shared = self.server_half.best
+        self.state.best_personal = self.client_half.best
 
 
-def feed_of(federation: Federation, recipe: Recipe, model: nn.Module, device: torch.device) -> Feed:
+def keeps_offsets(federation: Federation, recipe: Recipe) -> bool:
+    return recipe.is_folded and vars(recipe.network)["offsets"] and federation.names_clients
+
+
+def feed_of(
+    federation: Federation, recipe: Recipe, model: nn.Module, device: torch.device, seed: int = 0
+) -> Feed:
     data = federation.dataset
     if recipe.augment and not data.is_images:
         raise InputError("augment=True crops and flips images, and this data is other numbers")
@@ -174,4 +185,9 @@ def feed_of(federation: Federation, recipe: Recipe, model: nn.Module, device: to
             raise InputError("Noise cannot be added to tokens")
         noise = torch.from_numpy(federation.noise_levels[federation.assignment[1]]).float()
     rows = dict(enumerate(federation.indices))
-    return Feed(x, y, rows, data.classes, recipe, device, standardise, noise)
+    kind = FoldedFeed if recipe.is_folded else Feed
+    feed = kind(x, y, rows, data.classes, recipe, device, standardise, noise)
+    if isinstance(feed, FoldedFeed):
+        owners, draw = federation.assignment[1], derived_seed(seed, Draw.FOLDS)
+        feed.deal(holdout.folds(data.y_train, owners, data.together(), feed.members, draw))
+    return feed

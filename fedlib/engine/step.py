@@ -186,23 +186,30 @@ class Worker:
 
     @torch.no_grad()
     def logits(
-        self, models: Snapshot, counters: list[Tensor], transform: nn.Module | None, x: Tensor
+        self,
+        models: Snapshot,
+        counters: list[Tensor],
+        transform: nn.Module | None,
+        x: Tensor,
+        **options: object,
     ) -> Tensor:
-        """Models × samples × classes, for models that each have a row."""
+        """Models × samples × classes, for models that each have a row. They get the `options`."""
         found = []
         for weights, buffers in zip(*models, strict=True):
             self.replica.load(Snapshot(weights, buffers), counters)
             self.replica.train(False)
-            found += [self._logits_of(b, transform) for b in x.split(self.plan.scoring_batch)]
+            found += [
+                self._logits_of(b, transform, options) for b in x.split(self.plan.scoring_batch)
+            ]
         return torch.cat(found).view(len(models.weights), -1, self.feed.classes)
 
-    def _logits_of(self, batch: Tensor, transform: nn.Module | None) -> Tensor:
+    def _logits_of(self, batch: Tensor, transform: nn.Module | None, options: dict) -> Tensor:
         if self.plan.random_eval:
             self.generators.seed(0)
         with self.generators if self.plan.random_eval else NOTHING:
             x = self.test_input(batch, transform)
             with self.autocast(), self.guard():
-                return logits_in(self.replica.model(x), self.feed.classes).float()
+                return logits_in(self.replica.model(x, **options), self.feed.classes).float()
 
     def test_input(self, x: Tensor, transform: nn.Module | None) -> Tensor:
         x = to_pixels(x) if x.dtype == torch.uint8 else x.clone()

@@ -19,6 +19,7 @@ from fedlib.data.federation import Federation
 from fedlib.engine import REVISION, hardware, networks
 from fedlib.engine.fast.convolutions import SafeConvolutions
 from fedlib.engine.randomness import Generators
+from fedlib.engine.simulation import keeps_offsets
 from fedlib.models import Network
 from fedlib.recipe import Recipe
 from fedlib.store.identity import describe, digest
@@ -42,7 +43,7 @@ def specification(
         "recipe": describe(dataclasses.replace(recipe, model=model, metric=metric)),
         "seed": describe(seed),
     }
-    if by_client or overrides(algorithm, "personal"):
+    if by_client or overrides(algorithm, "personal") or keeps_offsets(federation, recipe):
         built_in = sources.is_built_in(federation.data)
         whole["test clients"] = built_in or describe(federation.test_owners)
     # Each of these marks the runs whose results differ from an earlier release's, and no others.

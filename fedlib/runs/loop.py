@@ -9,7 +9,7 @@ import torch
 from fedlib import metrics
 from fedlib.algorithms.context import USUAL_COLUMNS
 from fedlib.display import bar
-from fedlib.engine import rounds, scoring
+from fedlib.engine import rounds, scoring, validation
 from fedlib.engine.replica import Replica
 from fedlib.engine.simulation import Simulation
 from fedlib.engine.state import History
@@ -49,25 +49,33 @@ def run_rounds(
 ) -> None:
     """Advance the state to this round. It is saved at the `path`, and to `keep`, at the end."""
     recipe, history = simulation.recipe, simulation.state.history
-    if 0 < len(history) < last and len(history) % recipe.score_every:  # a shorter run's last round
+
+    def is_over() -> bool:
+        return len(history) >= last or validation.has_stalled(history, recipe.patience)
+
+    if not is_over() and len(history) % recipe.score_every:  # a shorter run's last round
         history[-1] = {name: value for name, value in history[-1].items() if name not in SCORES}
-    elif len(history) == last > 0 and recipe.metric not in history[-1]:
+    elif history and is_over() and recipe.metric not in history[-1]:
         history[-1] |= scoring.score(simulation, tested)
     next_save = time.monotonic() + save_after
     title = simulation.algorithm.name + (", step by step" if simulation.plan.as_written else "")
     with bar(None, title, progress, total=last, initial=len(history), unit="round") as shown:
-        for round_ in range(len(history) + 1, last + 1):
+        while not is_over():
             start = time.monotonic()
             loss = rounds.train_round(simulation)
+            round_ = len(history) + 1
             row = {"round": round_, "train_loss": loss, "seconds": time.monotonic() - start}
             row["megabytes"] = _megabytes_so_far(history) + simulation.server_half.bytes_sent / 1e6
-            if round_ == last or round_ % recipe.score_every == 0:
-                row |= scoring.score(simulation, tested)
+            if recipe.is_folded:
+                row[validation.COLUMN] = validation.validate(simulation)
+            history.append(row)
+            if is_over() or round_ % recipe.score_every == 0:
+                row |= _scores(simulation, tested)
                 text = f"{metrics.NAMES[recipe.metric]} {row[recipe.metric]:.1%}"
                 shown.set_postfix_str(text, refresh=False)
-            history.append(row | (simulation.server.logged or {}))
+            row |= simulation.server.logged or {}
             now = time.monotonic()
-            if path and (now >= next_save or keep and round_ == last):
+            if path and (now >= next_save or keep and is_over()):
                 checkpoints.save(path, Checkpoint(simulation.state.tensors(), history))
                 next_save = now + max(save_after, (time.monotonic() - now) / SAVING_SHARE)
             shown.update()
@@ -82,6 +90,16 @@ def as_columns(history: History) -> dict[str, list[float]]:
 def _megabytes_so_far(history: History) -> float:
     """Not known after a checkpoint whose rounds were not counted."""
     return history[-1].get("megabytes", math.nan) if history else 0.0
+
+
+def _scores(simulation: Simulation, tested: scoring.Rows) -> dict[str, float]:
+    """While an earlier round stays the best, its scores stand."""
+    history = simulation.state.history
+    if best := validation.best_round(history):
+        for row in history[best - 1 :]:
+            if "loss" in row:
+                return {name: row[name] for name in SCORES if name in row}
+    return scoring.score(simulation, tested)
 
 
 def _has_kin(path: Path) -> bool:

@@ -10,13 +10,14 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from fedlib import metrics
+from fedlib import ensemble, metrics
 from fedlib.data.images.folders import SUFFIXES as IMAGE_SUFFIXES
 from fedlib.data.labels import rows_of_each
 from fedlib.data.names import files_under
-from fedlib.data.preparation import Numbers, Preparation, to_pixels
+from fedlib.data.preparation import Numbers, Preparation, Standardise, to_pixels
 from fedlib.data.tables.cells import look_up
 from fedlib.data.tables.columns import Encoded, Table
+from fedlib.display import NamedTable
 from fedlib.engine.networks import logits_in
 from fedlib.errors import InputError, check_choice
 
@@ -33,9 +34,10 @@ class Model(nn.Sequential):
     integers = False  # the network reads tokens
     prior: np.ndarray | None = None  # if given, `predict` chooses by probability over prior
     personal: dict[str, dict[str, Tensor]] = {}  # each client's own tensors, by name
+    has_shared = False  # those are only offsets, so any other client gets the shared model
 
     def forward(self, x: Tensor) -> Any:
-        if self.personal:
+        if self.personal and not self.has_shared:
             raise InputError("each client has its own model: give client=, or use model.of(client)")
         output = super().forward(x)
         return logits_in(output, len(self.class_names)) if self.class_names else output
@@ -47,23 +49,38 @@ class Model(nn.Sequential):
         [name] = self._names_of([client])
         return self._become(copy.deepcopy(self, {id(self.personal): {}}), name)
 
-    def _names_of(self, clients: Iterable[Any]) -> list[str]:
+    def _names_of(self, clients: Iterable[Any]) -> list[str | None]:
         names = list(self.personal)
         clients = list(clients)
         positions = look_up(clients, names)
-        if -1 in positions:
+        if -1 in positions and not self.has_shared:
             check_choice("client", str(clients[positions.index(-1)]), names[:50])
-        return [names[position] for position in positions]
+        return [None if position < 0 else names[position] for position in positions]
 
-    def _become(self, model: "Model", client: str) -> "Model":
+    def _become(self, model: "Model", client: str | None) -> "Model":
         """Give a copy of this model the client's own tensors."""
-        network = model[-1]
-        tensors = dict(
-            [*network.named_parameters(), *network.named_buffers(remove_duplicate=False)]
-        )
-        for name, value in self.personal[client].items():
-            tensors[name].data.copy_(value.view(tensors[name].shape))
+        shared, tensors = _tensors_of(self[-1]), _tensors_of(model[-1])
+        own = {} if client is None else self.personal[client]
+        for name in next(filter(None, self.personal.values()), {}):
+            tensors[name].data.copy_(own.get(name, shared[name]).view(tensors[name].shape))
         return model
+
+    @property
+    def coefficients(self) -> pd.DataFrame:
+        """For "linear": each class's log odds against the first, for a unit of each input."""
+        network = self[-1]
+        if type(network) is not ensemble.Linear:
+            raise InputError('only the model "linear" has coefficients')
+        slopes = network.line.weight.detach().mean(0)
+        intercept = (network.line.bias + network.offsets).detach().mean(0)
+        for scaling in (step for step in self if isinstance(step, Standardise)):
+            slopes = slopes / scaling.deviation.reshape(-1, 1)
+            intercept = intercept - scaling.mean.reshape(1, -1) @ slopes
+        logits = torch.cat([intercept, slopes]).double()
+        inputs = getattr(self.preparation, "inputs", range(len(slopes)))
+        index = pd.Index(["(intercept)", *inputs], name="input")
+        columns = pd.Index(self.class_names[1:], name=f"log odds against {self.class_names[0]}")
+        return NamedTable((logits[:, 1:] - logits[:, :1]).numpy(), index, columns)
 
     def predict(self, x: Any, client: Any = None) -> np.ndarray:
         """Each sample's class, by name."""
@@ -140,6 +157,10 @@ class Model(nn.Sequential):
             for layer, mode in zip(self.modules(), modes, strict=True):
                 layer.training = mode
         return torch.cat(logits).double().softmax(1).cpu().numpy()
+
+
+def _tensors_of(network: nn.Module) -> dict[str, Tensor]:
+    return dict([*network.named_parameters(), *network.named_buffers(remove_duplicate=False)])
 
 
 def _is_array(x: Any) -> bool:

@@ -125,6 +125,7 @@ def save(run: Run, folder: str | os.PathLike) -> None:
         "inputs": preparation.to_json(model.preparation),
         "integers": model.integers,
         "prior": model.prior,
+        "has_shared": model.has_shared,
         "preparations": [n for n, kind in STEPS.items() if kind in map(type, model)],
         "own_transform": len(model) > 1 and type(model[0]) not in STEPS.values(),
         "signature": _signature(model, data.shape),
@@ -160,6 +161,7 @@ def load_model(
     model = Model(*steps, _empty_network(folder, about, network)).cpu().eval()
     model.class_names = tuple(about["class_names"])
     model.integers = about.get("integers", False)
+    model.has_shared = about.get("has_shared", False)
     model.prior = about.get("prior") and np.array(about["prior"])
     model.preparation = preparation.from_json(about["inputs"])
     try:

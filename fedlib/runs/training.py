@@ -14,7 +14,7 @@ from fedlib import algorithms, metrics
 from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
 from fedlib.display import NamedTable, as_html
-from fedlib.engine import scoring
+from fedlib.engine import scoring, validation
 from fedlib.engine.fast import trust
 from fedlib.engine.plan import Resources
 from fedlib.engine.replica import Replica
@@ -37,6 +37,8 @@ class Run:
     seconds: each round's training time.
     tested, answers: the test samples that have a client, and their log-probabilities.
     unvouched: the classes that made it run step by step, since nobody vouched for them.
+    out_of_fold: for the models of tables, each training row's log-probabilities by the member
+        that held it out.
     """
 
     federation: Federation
@@ -50,6 +52,7 @@ class Run:
     tested: np.ndarray
     answers: np.ndarray
     unvouched: tuple[str, ...] = ()
+    out_of_fold: np.ndarray | None = None
 
     @property
     def metric(self) -> str:
@@ -99,7 +102,7 @@ class Run:
 
 def train(
     federation: Federation,
-    algorithm: FedAvg | str = "fedavg",
+    algorithm: FedAvg | str | None = None,
     recipe: Recipe | None = None,
     seed: int = 0,
     *,
@@ -113,6 +116,7 @@ def train(
 ) -> Run:
     """Train, and score on the test set after every round.
 
+    The `algorithm` is FedAvg unless given; the models for tables have a tuned FedAdam.
     With a `checkpoint` folder, the same call resumes where it was stopped, and one with more rounds
     goes on from there. `device` is a GPU if there is one. `lanes` limits the work done at once.
     `compile` is on for long GPU runs, and `stacked` for small models on a CPU.
@@ -121,11 +125,11 @@ def train(
     step does the same tensor operations every time, and keeps nothing in Python; "Your own code" in
     docs/training.md has the whole promise. `replay=False` replays nothing.
     """
-    algorithm = algorithms.resolve(algorithm)
     federation = federation.reread()
+    recipe = federation.resolve(recipe)
+    algorithm = algorithms.resolve(algorithm or algorithms.default_for(recipe))
     resources = Resources(device, lanes=lanes, compile=compile, stacked=stacked, replay=replay)
     simulation = Simulation(federation, algorithm, recipe, seed, resources)
-    recipe = simulation.recipe
     path = None
     if checkpoint is not None:
         check_writable(Path(checkpoint))
@@ -149,6 +153,7 @@ def train(
             clients=scoring.by_client(simulation, tested, predictions),
             tested=tested,
             answers=predictions,
+            out_of_fold=validation.out_of_fold(simulation) if recipe.is_folded else None,
             unvouched=tuple(trust.unvouched(algorithm, simulation.model) if replay is None else ()),
         )
 
@@ -167,7 +172,9 @@ def trained_model(simulation: Simulation) -> Model:
     model.preparation = data.preparation
     model.integers = simulation.feed.x.dtype == torch.int64
     if simulation.personal:
-        own = {index: simulation.personal.by_name(kept) for index, kept in clients.kept.items()}
+        kept = clients.best if broadcast.is_best else clients.kept
+        own = {index: simulation.personal.by_name(tensors) for index, tensors in kept.items()}
+        model.has_shared = simulation.personal.only_offsets
         names = simulation.federation.assignment[0]
         model.personal = {str(name): own.get(index, {}) for index, name in enumerate(names)}
     return model

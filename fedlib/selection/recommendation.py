@@ -129,7 +129,8 @@ def recommend(
     if isinstance(federation, Fingerprint):
         if verify:
             raise InputError("verify trains, so it needs the federation, not just its fingerprint")
-        recipe = (recipe or Recipe()).with_defaults(metric="accuracy")
+        sizes = federation.sizes
+        recipe = (recipe or Recipe()).resolved("cnn", "accuracy", sizes.sum(), len(sizes))
         named, selector = consult(catalogue, candidates, recipe, method, strangers=False)
         return _expected(federation, recipe, named, selector)
     recipe = federation.resolve(recipe)

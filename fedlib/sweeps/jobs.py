@@ -73,7 +73,7 @@ class Job(AnyJob):
     """
 
     federation: Federation
-    algorithm: FedAvg = FedAvg()
+    algorithm: FedAvg = None  # type: ignore[assignment]
     recipe: Recipe = Recipe()
     seed: int = 0
     tags: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -81,7 +81,8 @@ class Job(AnyJob):
     stop: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "algorithm", algorithms.resolve(self.algorithm))
+        algorithm = self.algorithm or algorithms.default_for(self.federation.resolve(self.recipe))
+        object.__setattr__(self, "algorithm", algorithms.resolve(algorithm))
         if self.stop is not None:
             check_count("stop", self.stop)
 

@@ -103,6 +103,8 @@ def _by_authorship(setup: Setup, replay: bool | None) -> Plan:
 
 
 def _scoring_batch(setup: Setup, sample: int) -> int:
+    if setup.feed.members > 1:
+        return 100 * setup.feed.members
     least = max(setup.feed.recipe.batch_size, 32)
     if _on_cpu(setup):
         return max(2 * least, CACHED_BYTES // (sample + 64))
@@ -143,7 +145,9 @@ def _with_stack(setup: Setup, plan: Plan, needs: Needs, wanted: bool | None) -> 
     stack = min(max(fitting, LEAST_STACK), MOST_STACK, len(setup.feed.rows))
     if stack * needs.lane > hardware.usable_memory(setup.feed.device) - 4 * needs.vector:
         return plan
-    padded = not plan.own_step and trust.keeps_samples_apart(setup.model)
+    padded = (
+        not plan.own_step and setup.feed.members == 1 and trust.keeps_samples_apart(setup.model)
+    )
     return replace(plan, stack=stack, padded=padded, packed=False)
 
 

@@ -47,7 +47,7 @@ class StackingWorker(ReplayingWorker):
         self.states = self.optimiser.state_for(self.weights)
         self.sample_size = math.prod(self.feed.shape)
         noisy = self.feed.noise is not None
-        width = (self.recipe.batch_size + 1) * self.sample_size if noisy else 0
+        width = (self.recipe.batch_size + 1) * self.feed.members * self.sample_size if noisy else 0
         self.normal = self.weights.new_zeros(rows, width)
         self.shared_terms: Terms = {}  # those that are the same object for every client
         self.term_rows: dict[str, Tensor] = {}  # the others; for a frozen model, its weights
@@ -205,10 +205,15 @@ class StackingWorker(ReplayingWorker):
 
     @torch.no_grad()
     def logits(
-        self, models: Snapshot, counters: list[Tensor], transform: nn.Module | None, x: Tensor
+        self,
+        models: Snapshot,
+        counters: list[Tensor],
+        transform: nn.Module | None,
+        x: Tensor,
+        **options: object,
     ) -> Tensor:
         if len(models.weights) < WORTH_STACKING or self.plan.own_code:
-            return super().logits(models, counters, transform, x)
+            return super().logits(models, counters, transform, x, **options)
 
         def logits_of_model(batch: Tensor, values: list[Tensor]) -> Tensor:
             with _with_values(self.replica, values):

@@ -80,6 +80,7 @@ class Trial:
 
     def _batch(self, samples: int) -> Tensor:
         rng = np.random.default_rng(0)
+        samples *= self.feed.members
         table = self.feed.draw(rng, next(iter(self.feed.rows)), 1).table[:1].repeat(samples, 0)
         table[:, 0] = rng.integers(len(self.feed.y), size=samples)
         return self.feed.to_device(table)
