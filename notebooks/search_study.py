@@ -153,9 +153,8 @@ def jobs(cases):
     listed = []
     for case, (federation, recipe) in enumerate(cases):
         tags = {"case": case}
-        listed.append(
-            fl.FingerprintJob(replace(federation, validation=True), recipe, 10, 20, tags=tags)
-        )
+        validating = replace(federation, validation=True)
+        listed.append(fl.FingerprintJob(validating, recipe, 10, 20, tags=tags, by_prior=True))
         for trial in halving.at_each_rate(
             cataloguing.usable(cataloguing.CANDIDATES, recipe), recipe
         ):

@@ -66,6 +66,8 @@ def score_mixtures(
     weights = metrics.sample_weights(labels, simulation.recipe.metric)
     y, worth = (torch.tensor(array).to(simulation.device) for array in (labels, weights))
     x = simulation.x_test[rows]
+    prior = np.ones(1) if simulation.prior is None else simulation.prior
+    log_prior = torch.tensor(prior).log().to(simulation.device)
     constant = (models.buffers == models.buffers[0]).all(0)
     varying = models.buffers.masked_fill(constant, 0)
 
@@ -74,7 +76,7 @@ def score_mixtures(
         mixtures = Snapshot(some @ models.weights, buffers)
         logits = worker.logits(mixtures, simulation.server.counters, None, x)
         predictions = logits.double().log_softmax(2)
-        scores = ((predictions.argmax(2) == y) * worth).sum(1)
+        scores = (((predictions - log_prior).argmax(2) == y) * worth).sum(1)
         losses = -predictions.gather(2, y.expand(len(some), -1)[..., None]).mean((1, 2))
         return torch.stack([scores, losses], 1)
 

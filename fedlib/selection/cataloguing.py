@@ -37,7 +37,7 @@ def jobs(
     listed: list[AnyJob] = []
     for federation, given in cases:
         recipe = federation.resolve(given)
-        listed.append(FingerprintJob(federation, recipe, seed=seed, holdout=500))
+        listed.append(FingerprintJob(federation, recipe, seed=seed, holdout=500, by_prior=True))
         listed += [Job(federation, c, recipe, seed) for c in usable(candidates, recipe)]
     return listed
 

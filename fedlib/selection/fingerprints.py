@@ -101,7 +101,11 @@ def fingerprint(
 
 @dataclass(frozen=True)
 class FingerprintJob(jobs.AnyJob):
-    """The arguments of `fingerprint`, for a sweep."""
+    """The arguments of `fingerprint`, for a sweep.
+
+    The paper takes the likeliest class, so where an outcome is rare all its subsets score alike.
+    `by_prior` chooses the class as a run does, and is how `recommend` sees a federation.
+    """
 
     federation: Federation
     recipe: Recipe = Recipe()
@@ -110,12 +114,15 @@ class FingerprintJob(jobs.AnyJob):
     seed: int = 0
     holdout: int = 1000
     tags: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    by_prior: bool = field(default=False, kw_only=True)
     algorithm = FedAvg()
 
     def specification(self) -> dict[str, Any]:
         settings = {name: int(getattr(self, name)) for name in ("rounds", "max_subsets", "holdout")}
         whole = super().specification()
-        whole.pop("decision", None)  # it takes the likeliest class, as the paper does
+        whole.pop("decision", None)
+        if self.by_prior and self.federation.resolve(self.recipe).metric != "accuracy":
+            settings["by_prior"] = True
         return whole | {"fingerprint": settings | {"revision": REVISION}}
 
     def simulation(self, resources: Resources) -> Simulation:
@@ -128,7 +135,7 @@ class FingerprintJob(jobs.AnyJob):
             metric="accuracy" if recipe.metric == "accuracy" else "balanced_accuracy",
         )
         return Simulation(
-            self.federation, self.algorithm, recipe, self.seed, resources, by_prior=False
+            self.federation, self.algorithm, recipe, self.seed, resources, by_prior=self.by_prior
         )
 
     def work(self, simulation: Simulation, path: Path, result: jobs.Record, progress: bool) -> None:
