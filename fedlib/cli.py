@@ -145,8 +145,8 @@ def show(
     if as_json:
         print(json.dumps(found.to_json(), indent=2))
     else:
-        print(f"{federation}\n\n{found}")
-        print(f"or `fedlib train` with the same options and {found.options}")
+        print(f"{federation}\n\n{found.findings()}\n")
+        print(f"Train it by `fedlib train` with the same options and {found.options}")
 
 
 @app.command()

@@ -21,6 +21,7 @@ from fedlib.data.federation import Federation
 from fedlib.errors import check_choice
 from fedlib.runs import keys
 from fedlib.runs.training import Run
+from fedlib.selection.comparison import Comparison
 from fedlib.selection.fingerprints import Fingerprint
 from fedlib.selection.searching import Search
 from fedlib.style import COLOURS, OTHER_COLOURS, STYLE, literal, panels
@@ -31,6 +32,7 @@ __all__ = [
     "OTHER_COLOURS",
     "STYLE",
     "clients",
+    "comparison",
     "confusion",
     "curves",
     "fingerprints",
@@ -231,6 +233,27 @@ def trials(found: Search) -> Figure:
             key[names[row] if row in finalists else "stopped early"] = line
         ax.set(xlabel="round", ylabel=f"validation {metrics.NAMES[found.metric]} (%)")
         style.add_legend(figure, dict(reversed(key.items())))
+    return figure
+
+
+def comparison(table: Comparison) -> Figure:
+    """For each federation of `fl.compare`, every seed's curve, and beside them every score."""
+    runs = table.runs.set_index(table.index.names).loc[table.index]
+    titles = table.index.unique("federation")
+    with panels(len(titles), 2, (3.8, 2.8)) as (figure, axes):
+        for title, (left, right) in zip(titles, axes.reshape(-1, 2), strict=True):
+            rows = table.loc[title]
+            palette = style.line_colours({name: name for name in rows.index})
+            for name, run in runs.loc[title].dropna(subset="score").iterrows():
+                history = pd.DataFrame(run["record"]["history"]).dropna(subset=run["metric"])
+                left.plot(history["round"], 100 * history[run["metric"]], color=palette[name])
+                right.plot(100 * run["score"], rows.index.get_loc(name), "o", color=palette[name])
+            measure = f"test {rows['metric'].iloc[0]} (%)"
+            style.by_round(left, measure)
+            left.set_title(literal(title), wrap=True)
+            marks = rows["personalised"].map({True: " (personalised)", False: ""})
+            right.set_yticks(range(len(rows)), map(literal, rows.index + marks))
+            right.set(xlabel=f"{measure}, by seed", ylim=(len(rows) - 0.5, -0.5))
     return figure
 
 

@@ -8,9 +8,8 @@ import pandas as pd
 from sklearn.datasets import load_diabetes
 
 import fedlib as fl
-from fedlib import metrics
 from fedlib.partition import ClientDirichlet, Dirichlet, Labels, Noise, Quantity
-from fedlib.selection import cataloguing, halving
+from fedlib.selection import cataloguing, halving, trials
 from fedlib.selection.catalogue import Entry
 
 from catalogue_study import named, some_recipe
@@ -78,7 +77,8 @@ class SearchJob(fl.Job):
     pinned = True
 
     def specification(self):
-        return super().specification() | {"method": [self.method, BUDGET, halving.REVISION]}
+        revision = halving.REVISION if self.method == "search" else 1
+        return super().specification() | {"method": [self.method, BUDGET, revision]}
 
     def work(self, simulation, path, result, progress):
         federation = replace(self.federation, data=self.federation.source)
@@ -104,7 +104,7 @@ def by_optuna(federation, recipe, seed, folder):
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    train = halving.Trials(federation, federation.resolve(recipe), seed, folder, progress=False)
+    validating = replace(federation, validation=True)
     first = recipe.rounds // 9
     rungs = [first, 3 * first, recipe.rounds]
     pruner = optuna.pruners.HyperbandPruner(rungs[0], recipe.rounds, 3)
@@ -119,17 +119,17 @@ def by_optuna(federation, recipe, seed, folder):
             k: asked.suggest_categorical(f"{algorithm.name} {k}", v)
             for k, v in algorithm.worth_trying.items()
         }
-        factor = sorted(halving.RATES)[asked.suggest_int("rate", 0, 3)]
-        trial = halving.Trial(
+        factor = sorted(trials.RATES)[asked.suggest_int("rate", 0, 3)]
+        trial = trials.Trial(
             replace(algorithm, **own), float(f"{factor * recipe.learning_rate:.6g}")
         )
         for rounds in rungs:
             if (cost := max(0, rounds - given.get(trial, 0))) > left:
                 break
-            if cost:
-                given[trial], left = rounds, left - cost
-                train([trial], rounds)
-            score = 0 if trial in train.diverged else metrics.score(train.curves[trial][:rounds])
+            given[trial] = given.get(trial, 0) + cost
+            left -= cost
+            job = fl.Job(validating, trial.algorithm, trial.applied_to(recipe), seed, stop=rounds)
+            score = fl.sweep([job], folder, progress=False)["score"].fillna(0).item()
             asked.report(score, rounds)
             if rounds == recipe.rounds:
                 finals[trial] = score
@@ -155,7 +155,7 @@ def jobs(cases):
         tags = {"case": case}
         validating = replace(federation, validation=True)
         listed.append(fl.FingerprintJob(validating, recipe, 10, 20, tags=tags, by_prior=True))
-        for trial in halving.at_each_rate(
+        for trial in trials.at_each_rate(
             cataloguing.usable(cataloguing.CANDIDATES, recipe), recipe
         ):
             algorithm, rate = trial.algorithm, trial.learning_rate

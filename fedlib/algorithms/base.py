@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +44,18 @@ class FedAvg:
     worth_trying: ClassVar[Settings] = {}
     # Nothing unnoised may shape its model: neither validation data nor the classes' shares.
     is_private: ClassVar[bool] = False
-    # Model-sized tensors that it sends in a round, beyond the model down and the model up.
-    also_sends: ClassVar[int] = 0
+
+    # The settings that were passed to it. As a slot, it is no part of a record's key.
+    __slots__ = ("__dict__", "__weakref__", "_given")
+    _given: ClassVar[set[str]]
+
+    def __new__(cls, *values: Any, **named: Any) -> Self:
+        algorithm = super().__new__(cls)
+        object.__setattr__(algorithm, "_given", {*cls.__match_args__[: len(values)], *named})
+        return algorithm
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     @property
     def name(self) -> str:
@@ -167,12 +177,16 @@ def parts_of(algorithm: FedAvg) -> list[FedAvg]:
 
 
 def variants_of(algorithm: FedAvg) -> list[FedAvg]:
-    """With each value of a setting that it says is worth trying."""
+    """With each value that it says is worth trying, of the settings that nobody gave."""
+    defaults = {field.name: field.default for field in fields(algorithm)}
     found = []
     for name, values in algorithm.worth_trying.items():
-        if name not in {field.name for field in fields(algorithm)}:
+        if name not in defaults:
             raise InputError(f"{algorithm.name} has no field {name!r}; is it a dataclass?")
-        found += [replace(algorithm, **{name: value}) for value in values]
+        held = getattr(algorithm, name)
+        is_open = name not in algorithm._given and held == defaults[name]
+        if is_open or isinstance(held, FedAvg):  # what it wraps has left out its own given ones
+            found += [replace(algorithm, **{name: value}) for value in values]
     return found
 
 

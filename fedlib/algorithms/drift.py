@@ -22,7 +22,6 @@ class Scaffold(FedAvg):
 
     assumes_sgd = True
     assumes_mean = True
-    also_sends = 2
 
     def begin(self, client: Client, server: Server) -> Terms:
         return {"shift": server.state.get("c", 0.0) - client.state.get("c", 0.0)}

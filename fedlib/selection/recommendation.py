@@ -8,6 +8,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedlib import algorithms, metrics
@@ -18,9 +19,9 @@ from fedlib.recipe import Recipe
 from fedlib.selection.catalogue import Catalogue
 from fedlib.selection.cataloguing import usable
 from fedlib.selection.fingerprints import Fingerprint
-from fedlib.selection.halving import Trial, Trials, halve, name_each
 from fedlib.selection.report import Report
 from fedlib.selection.selectors import PaperSelector, Selector, Vote
+from fedlib.selection.trials import Trial, Trials, name_each
 
 METHODS: dict[str, Callable[[], Vote]] = {"forest": Selector, "paper": PaperSelector}
 NEAREST = 3
@@ -43,6 +44,7 @@ class Recommendation(Report):
     recipe: Recipe
     fingerprint: Fingerprint
     closeness_is: str
+    federation: Federation | None = None
 
     @property
     def verified(self) -> bool:
@@ -62,18 +64,20 @@ class Recommendation(Report):
         return [self.candidates[name] for name in self.ranking.index[self.ranking["shortlisted"]]]
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> str:  # type: ignore[override]
         best = self.ranking.index[0]
         if self.doubts and not self.verified:
-            shortlist = ", ".join(map(algorithms.label, self.shortlist))
+            shortlist = _listed([best, *self.ties], "and")
             return f"Unlike the catalogue: {'; '.join(self.doubts)}. Try {shortlist}."
-        basis = "Measured" if self.verified else "Expected"
+        if self.verified and self.ties:
+            return f"Measured: a tie between {_listed([best, *self.ties], 'and')}."
+        if self.verified and len(self.shortlist) > 1:
+            return f"Measured: {best} is the best of the {len(self.shortlist)} that were trained."
         if self.ties:
-            *others, last = best, *self.ties
-            return f"{basis}: a tie between {', '.join(others)} and {last}."
-        if self.verified and len(self.shortlist) == 1:
-            return f"Expected: {best} is best. No other was worth training."
-        return f"{basis}: {best} is best."
+            return (
+                f"Expected: {best} is the best guess, but {_listed(self.ties, 'or')} may beat it."
+            )
+        return f"Expected: {best} is best."
 
     def _details(self) -> dict[str, Any]:
         return {
@@ -135,11 +139,16 @@ def recommend(
         return _expected(federation, recipe, named, selector)
     recipe = federation.resolve(recipe)
     named, selector = consult(catalogue, candidates, recipe, method, strangers=verify)
-    trials = Trials(
-        federation, recipe, seed, executor=executor, device=device, replay=replay, progress=progress
-    )
-    answer = _expected(trials.fingerprint(selector.subsets), recipe, named, selector)
-    return _verified(answer, trials) if verify else answer
+    options = {"executor": executor, "device": device, "replay": replay, "progress": progress}
+    with Trials(federation, recipe, seed, None, **options) as trials:
+        answer = _expected(trials.fingerprint(selector.subsets), recipe, named, selector)
+        ranking = _verified(answer, trials) if verify else answer.ranking
+    return dataclasses.replace(answer, ranking=ranking, federation=federation)
+
+
+def _listed(names: Sequence[str], conjunction: str) -> str:
+    *others, last = names
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def _expected(
@@ -149,12 +158,12 @@ def _expected(
     closeness = selector.closeness(*query)
     known = selector.catalogue_.to_frame()[NEAREST_COLUMNS]
     known = known.assign(winner=selector.gains_.idxmax(axis=1), closeness=closeness)
-    ranking = selector.rank(*query).filter(named, axis=0)
-    ranked = ranking["gain"].sort_values(ascending=False, kind="stable").index
-    strangers = [name for name in named if name not in ranked]
-    ranking = ranking.reindex([*ranked, *strangers]).fillna({"tied": False, "shortlisted": True})
+    ranking = selector.rank(*query)
+    ranked = [name for name in ranking.index if name in named]
+    ranking = ranking.reindex(list(dict.fromkeys([*ranked, *named])))
+    shortlisted = ranking["shortlisted"].ne(False)  # what the catalogue lacks must be trained
     return Recommendation(
-        ranking=ranking.astype({"tied": bool, "shortlisted": bool}).rename_axis("algorithm"),
+        ranking=ranking.assign(shortlisted=shortlisted, tied=shortlisted),
         nearest=known.nlargest(NEAREST, "closeness").reset_index(drop=True),
         doubts=selector.doubts(*query),
         candidates=named,
@@ -164,18 +173,19 @@ def _expected(
     )
 
 
-def _verified(answer: Recommendation, trials: Trials) -> Recommendation:
-    listed = [Trial(candidate, answer.recipe.learning_rate) for candidate in answer.shortlist]
-    scores = halve(trials, listed, answer.recipe.rounds, budget=len(listed))
+def _verified(answer: Recommendation, trials: Trials) -> pd.DataFrame:
+    """By validation score. The ties reach down to the last that may be as good as the first."""
     names = answer.ranking.index[answer.ranking["shortlisted"]]
-    measured = pd.Series([scores[trial] for trial in listed], names)
-    best = measured.max()
-    tied = measured.map(lambda score: best - score <= trials.margin(best, score))
-    ranking = answer.ranking.assign(
-        measured=100 * measured, tied=tied.reindex(answer.ranking.index, fill_value=False)
-    )
+    listed = {name: Trial(answer.candidates[name], answer.recipe.learning_rate) for name in names}
+    trials(list(listed.values()), answer.recipe.rounds)
+    found = {name: trials.finished[t] for name, t in listed.items() if t in trials.finalists()}
+    measured = pd.Series({name: 100 * evidence.score for name, evidence in found.items()})
+    ranking = answer.ranking.assign(measured=measured.reindex(names, fill_value=0))
     ranking = ranking.sort_values("measured", ascending=False, kind="stable")
-    return dataclasses.replace(answer, ranking=ranking)
+    best = found[measured.idxmax()]
+    leads = {name: best.lead_over(other, len(found)) for name, other in found.items()}
+    close = [name in leads and leads[name].low <= 0 for name in ranking.index]
+    return ranking.assign(tied=np.logical_or.accumulate(close[::-1])[::-1])
 
 
 def consult(
@@ -193,6 +203,11 @@ def consult(
         everywhere = [name for name in catalogue.candidates if all(name in of for of in tried)]
         candidates = usable(everywhere, recipe)
     named = name_each(candidates, recipe)
+    if strangers and any(algorithm.is_private for algorithm in named.values()):
+        raise InputError(
+            "choosing by validation data would void a private algorithm's ε; "
+            "choose its settings on other data, and give them to train or compare"
+        )
     known = [name for name in named if name in catalogue.candidates or not strangers]
     return named, METHODS[method]().fit(catalogue, known or ["fedavg"])
 

@@ -1,28 +1,33 @@
 """How a choice of algorithm is shown: as text, as HTML, as JSON and as the code that trains it."""
 
+import dataclasses
 import itertools
 import json
+import sys
+import traceback
 from typing import Any
 
 import pandas as pd
 
+import fedlib as fl
 from fedlib import algorithms
 from fedlib.algorithms import FedAvg
+from fedlib.data.federation import Federation
 from fedlib.display import as_html
 from fedlib.recipe import Recipe
 
+NOT_THE_USERS = ("fedlib", "IPython", "decorator", "pprint")  # between a cell and its display
+
 
 class Report:
+    federation: Federation | None  # none where only its fingerprint was given
     algorithm: FedAvg
     recipe: Recipe
+    verdict: str
 
     @property
     def metric(self) -> str:
         return self.recipe.metric
-
-    @property
-    def verdict(self) -> str:
-        raise NotImplementedError
 
     def _tables(self) -> dict[str, pd.DataFrame]:
         """What is shown, by title."""
@@ -32,18 +37,21 @@ class Report:
         """What else its JSON holds."""
         raise NotImplementedError
 
-    def _tuned(self) -> dict[str, float]:
+    def _tuned(self) -> dict[str, Any]:
         """The settings of the recipe that were chosen too."""
         return {}
 
     @property
     def code(self) -> str:
-        recipe = f"fl.{self.recipe!r}"
-        if callable(self.recipe.model):  # the user's own, which only their recipe can name
-            changes = "".join(f", {name}={value}" for name, value in self._tuned().items())
-            recipe = f"dataclasses.replace(recipe{changes})" if changes else "recipe"
-        prefix = "fl." if type(self.algorithm) in algorithms.ALL else ""
-        return f"fl.train(federation, {prefix}{self.algorithm!r}, {recipe})"
+        """It runs where it is shown. What cannot be written out goes by the user's name for it."""
+        names = _users_names()
+        arguments = []
+        for part in ("federation", "algorithm", "recipe"):
+            value = getattr(self, part)
+            attribute = f"{names.get(id(self), '_')}.{part}"  # `_` is the last result shown
+            known = _written(value) or names.get(id(value), attribute)
+            arguments.append(part if value is None else known)
+        return f"fl.train({', '.join(arguments)})"
 
     @property
     def options(self) -> str:
@@ -59,10 +67,49 @@ class Report:
             whole[name] = json.loads(detail.to_json(orient="records")) if is_table else detail
         return whole
 
+    def findings(self) -> str:
+        """The verdict and its tables."""
+        tables = [
+            f"{title}:\n{table.to_string(index=False, na_rep='')}"
+            for title, table in self._tables().items()
+        ]
+        return "\n\n".join([self.verdict, *tables])
+
+    def _how_to_train(self) -> list[str]:
+        return [] if self.federation is None else ["Train with", self.code]
+
     def __repr__(self) -> str:
-        tables = [f"{title}:\n{t.to_string(index=False)}" for title, t in self._tables().items()]
-        return "\n\n".join([self.verdict, *tables, self.code])
+        return "\n\n".join([self.findings(), *self._how_to_train()[1:]])
 
     def _repr_html_(self) -> str:
         tables = itertools.chain.from_iterable(self._tables().items())
-        return as_html(self.verdict, *tables, f"Train with {self.code}", index=False)
+        return as_html(self.verdict, *tables, *self._how_to_train(), index=False, na_rep="")
+
+
+def _written(value: Any) -> str | None:
+    """Code that makes it, if it is a plain value or one of the library's, made of such."""
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    kind = type(value).__name__
+    home = fl.partition if isinstance(value, fl.partition.Partition) else fl
+    if not dataclasses.is_dataclass(value) or getattr(home, kind, None) is not type(value):
+        return None
+    usual = {field.name: field.default for field in dataclasses.fields(value)}
+    settings = {name: getattr(value, name) for name in usual}
+    settings = {name: v for name, v in settings.items() if repr(v) != repr(usual[name])}
+    if isinstance(value, Recipe):
+        settings = value.given
+    parts = {name: _written(setting) for name, setting in settings.items()}
+    if None in parts.values():
+        return None
+    arguments = ", ".join(f"{name}={text}" for name, text in parts.items())
+    return f"{home.__name__.replace('fedlib', 'fl')}.{kind}({arguments})"
+
+
+def _users_names() -> dict[int, str]:
+    """The variables of the code that called the library, by the id of what they hold."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in NOT_THE_USERS:
+            variables = frame.f_globals | dict(frame.f_locals)
+            return {id(value): name for name, value in variables.items() if name[0].isalpha()}
+    return {}

@@ -1,6 +1,5 @@
 """Which algorithm, at which learning rate and with which setting of its own?"""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,46 +17,38 @@ from fedlib.data.federation import Federation
 from fedlib.errors import Diverged, check_number
 from fedlib.recipe import Recipe
 from fedlib.selection.catalogue import Catalogue
+from fedlib.selection.evidence import Evidence, Lead, choose
 from fedlib.selection.fingerprints import Fingerprint
-from fedlib.selection.halving import FINGERPRINT_ROUNDS, RATES, Trial, Trials, at_each_rate, halve
+from fedlib.selection.halving import Halving
 from fedlib.selection.recommendation import consult
 from fedlib.selection.report import Report
 from fedlib.selection.selectors import Vote
+from fedlib.selection.trials import FINGERPRINT_ROUNDS, RATES, Trial, Trials, at_each_rate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Search(Report):
     """What a search found.
 
-    algorithm, recipe: the winner, ready for `train`.
+    federation, algorithm, recipe: the choice, ready for `train`.
     trials: a row a trial, with its settings, the `rounds` it was given and its validation `score`.
+        Those that finished have a `loss` too.
     curves: each trial's score in each round, under the same row labels.
-    gain: the winner's lead over tuned FedAvg on validation data, and the ends of its 95% interval.
+    gain: the choice's lead on validation data over the baseline that the verdict names, and the
+        ends of its 95% interval. It is zero if the user's settings were kept.
     cost: the rounds trained, in full runs.
     """
 
+    federation: Federation
     algorithm: FedAvg
     recipe: Recipe
     trials: pd.DataFrame
     curves: pd.DataFrame
-    gain: tuple[float, float, float]
+    gain: Lead
     cost: float
+    verdict: str
 
-    @property
-    def verdict(self) -> str:
-        name = algorithms.label(self.algorithm)
-        chosen = f"{name} at learning rate {self.recipe.learning_rate:g}"
-        if type(self.algorithm) is FedAvg:
-            return f"Chosen: {chosen}. Nothing beat tuned FedAvg on validation data."
-        gain, low, high = (100 * value for value in self.gain)
-        doubt = "" if low > 0 else " These samples cannot tell the two apart."
-        return (
-            f"Chosen: {chosen}. On validation data it is {gain:+z.1f} points of "
-            f"{metrics.NAMES[self.metric]} from tuned FedAvg "
-            f"(95% interval {low:+z.1f} to {high:+z.1f}).{doubt}"
-        )
-
-    def _tuned(self) -> dict[str, float]:
+    def _tuned(self) -> dict[str, Any]:
         return {"learning_rate": self.recipe.learning_rate}
 
     def _details(self) -> dict[str, Any]:
@@ -67,7 +58,8 @@ class Search(Report):
         title = f"The leaders among {len(self.trials)} trials, which cost {self.cost:.1f} full runs"
         leaders = self.trials.assign(score=(100 * self.trials["score"]).round(1)).head(8)
         score = f"validation {metrics.NAMES[self.metric]} (%)"
-        return {title: leaders.rename(columns={"learning_rate": "learning rate", "score": score})}
+        names = {"learning_rate": "learning rate", "score": score, "loss": "calibrated log loss"}
+        return {title: leaders.round({"loss": 3}).rename(columns=names)}
 
 
 def search(
@@ -86,52 +78,92 @@ def search(
 ) -> Search:
     """Choose on validation data, for the cost of `budget` full runs of the recipe.
 
-    FedAvg always takes part, as the baseline. The trials are recorded in `results`, by default in
-    the cache folder, so the same call goes on from where it was stopped.
+    What `train` would do with the recipe always finishes, and is kept unless it is clearly beaten.
+    The trials are recorded in `results`, by default in the cache folder, so the same call goes on
+    from where it was stopped.
     """
     check_number("budget", budget, "[2, inf)")
     recipe = federation.resolve(recipe)
     named, selector = consult(catalogue, candidates, recipe)
-    options = {"executor": executor, "device": device, "replay": replay, "progress": progress}
-    trials = Trials(federation, recipe, seed, results, **options)
-    fingerprint = None
-    spent = 0
-    if budget * recipe.rounds >= 10 * FINGERPRINT_ROUNDS and len(federation.sizes) > 1:
-        spent = FINGERPRINT_ROUNDS
-        with suppress(Diverged):  # a lower rate may yet do
-            fingerprint = trials.fingerprint(selector.subsets)
     listed = at_each_rate(({"fedavg": FedAvg()} | named).values(), recipe)
-    advice = Advice(selector, fingerprint, recipe)
-    listed.sort(key=advice.place)
-    left = budget - spent / recipe.rounds
-    finals = halve(trials, listed, recipe.rounds, left, advice.still_to_gain, _is_fedavg, vary=True)
-    winner = max(finals, key=finals.__getitem__)
-    if winner in trials.diverged:
-        raise Diverged(trials.diverged[winner])
+    own = listed[0]
+    options = {"executor": executor, "device": device, "replay": replay, "progress": progress}
+    with Trials(federation, recipe, seed, results, **options) as trials:
+        spent = _race(trials, listed, selector, budget)
+    winner, gain, verdict = conclude(trials.finalists(), own, len(trials.curves))
     table = trials.table()
     curves = pd.DataFrame([pd.Series(curve, dtype=float) for curve in trials.curves.values()])
     curves.columns += 1
     return Search(
+        federation=federation,
         algorithm=winner.algorithm,
-        recipe=dataclasses.replace(recipe, learning_rate=winner.learning_rate),
+        recipe=winner.applied_to(recipe),
         trials=table.reset_index(drop=True),
         curves=curves.loc[table.index].reset_index(drop=True),
-        gain=_gain(winner, finals, trials),
-        cost=float(spent + table["rounds"].sum()) / recipe.rounds,
+        gain=gain,
+        cost=(spent + sum(trials.rounds_trained.values())) / recipe.rounds,
+        verdict=verdict,
     )
+
+
+def _race(trials: Trials, listed: list[Trial], selector: Vote, budget: float) -> int:
+    """Halve, on the catalogue's advice if that is affordable. It gives the rounds of the advice."""
+    recipe = trials.recipe
+    fingerprint = None
+    spent = 0
+    is_affordable = budget >= 3 and budget * recipe.rounds >= 10 * FINGERPRINT_ROUNDS
+    if is_affordable and len(trials.federation.sizes) > 1:
+        spent = FINGERPRINT_ROUNDS
+        with suppress(Diverged):  # a lower rate may yet do
+            fingerprint = trials.fingerprint(selector.subsets)
+    advice = Advice(selector, fingerprint, recipe)
+    kinds = [lambda trial: not _is_fedavg(trial), _is_fedavg]
+    halving = Halving(trials, recipe.rounds, budget, spent, kinds, advice.still_to_gain)
+    halving.run(sorted(listed, key=advice.place))
+    return spent
 
 
 def _is_fedavg(trial: Trial) -> bool:
     return type(trial.algorithm) is FedAvg
 
 
-def _gain(winner: Trial, finals: dict[Trial, float], trials: Trials) -> tuple[float, float, float]:
-    if _is_fedavg(winner):
-        return 0.0, 0.0, 0.0
-    tuned = max((score for trial, score in finals.items() if _is_fedavg(trial)), default=0.0)
-    lead = finals[winner] - tuned
-    margin = trials.margin(finals[winner], tuned)
-    return lead, lead - margin, lead + margin
+def conclude(
+    finalists: Mapping[Trial, Evidence], own: Trial, tried: int
+) -> tuple[Trial, Lead, str]:
+    """The choice among the finalists of so many trials, its gain, and the verdict."""
+    winner = choose(finalists, own)
+    others = [trial for trial in finalists if trial != winner]
+    others.sort(key=lambda trial: finalists[trial].score, reverse=True)
+    baselines = [trial for trial in others if trial == own or _is_fedavg(trial)]
+    evidence = finalists[winner]
+    nothing = Lead(0.0, 0.0, 0.0)
+
+    def in_words(lead: Lead) -> str:
+        points, low, high = (100 * value for value in lead)
+        doubt = ", so that may be chance" if low <= 0 <= high else ""
+        return (
+            f"{points:+z.1f} points of {metrics.NAMES[evidence.metric]} on "
+            f"{len(evidence.credits):,} validation samples "
+            f"(95% interval {low:+z.1f} to {high:+z.1f}{doubt})"
+        )
+
+    if winner == own:
+        verdict = f"Keep your settings: {own}. No other trial finished."
+        if others:
+            lead = finalists[others[0]].lead_over(evidence, tried - 1)
+            verdict = (
+                f"Keep your settings: {own}. No other trial that finished was clearly better. "
+                f"The best, {others[0]}, gained {in_words(lead)}."
+            )
+        return own, nothing, verdict
+    reason = "Your settings had a clearly higher log loss"
+    if own not in finalists:
+        reason = "Your settings diverged"
+    if not baselines:
+        return winner, nothing, f"Chosen: {winner}. {reason}."
+    gain = evidence.lead_over(finalists[baselines[0]], tried - 1)
+    baseline = "them" if baselines[0] == own else f"the best FedAvg that finished, {baselines[0]},"
+    return winner, gain, f"Chosen: {winner}. {reason}. Over {baseline} it gained {in_words(gain)}."
 
 
 class Advice:

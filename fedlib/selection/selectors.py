@@ -17,9 +17,7 @@ from fedlib.selection.fingerprints import Fingerprint, similarity
 TREES = 300
 # Set so that the ranges hold about 80% of the gains in groups held out from the catalogue.
 RANGE_LEVEL, WIDENING = 0.12, 0.15
-TIE_POINTS = 0.5
-TIE_CHANCE = 0.35
-LEFT_ON_THE_TABLE = 0.25  # points that a shortlist may be expected to miss
+LEFT_ON_THE_TABLE = 0.5  # points that a shortlist may be expected to miss
 RANGE_MARGIN = 0.25
 REGRET_CAP = 10
 Rows = tuple[tuple[float, ...], ...]  # a table that can be a cache's key
@@ -76,29 +74,25 @@ class Vote(ABC):
         return np.full((2, len(self.candidates_)), np.nan)
 
     def rank(self, fingerprint: Fingerprint, recipe: Settings) -> pd.DataFrame:
-        """The candidates, best first: expected gain over FedAvg in points, and its 80% range."""
+        """The candidates, best first: expected gain over FedAvg in points, and its 80% range.
+
+        The shortlist runs down from the top until its best is expected to be within
+        `LEFT_ON_THE_TABLE` of the best of all.
+        """
         weights = self.weights(fingerprint, recipe)
         gains = self.gains_.to_numpy()
         expected = weights @ gains
         order = np.argsort(-expected, kind="stable")
-        doubtful = bool(self.doubts(fingerprint, recipe))
-        if doubtful:  # the neighbours may mislead, so every entry has a say in what could happen
+        least = 1
+        if self.doubts(fingerprint, recipe):  # the neighbours may mislead, so every entry has a say
             weights = (weights + 1 / len(weights)) / 2
-        chance = weights @ (gains >= gains[:, order[:1]])
-        tied = (expected.max() - expected < TIE_POINTS) | (chance >= TIE_CHANCE)
-
-        def missed(places: list[int]) -> float:
-            return float(weights @ (gains.max(1) - gains[:, places].max(1)))
-
-        shortlist = np.flatnonzero(tied).tolist()
-        least = min(3 if doubtful else 1, len(order))
-        while len(shortlist) < least or missed(shortlist) > LEFT_ON_THE_TABLE:
-            others = (place for place in order if place not in shortlist)
-            shortlist.append(min(others, key=lambda place: missed([*shortlist, place])))
+            least = 3
+        best_so_far = weights @ np.maximum.accumulate(gains[:, order], axis=1)
+        too_short = int((best_so_far[-1] - best_so_far > LEFT_ON_THE_TABLE).sum())
         low, high = self.bounds(weights, fingerprint, recipe)
-        columns = {"gain": expected, "low": low, "high": high, "tied": tied}
-        columns["shortlisted"] = np.isin(np.arange(len(order)), shortlist)
-        return pd.DataFrame(columns, pd.Index(self.candidates_, name="algorithm")).iloc[order]
+        index = pd.Index(self.candidates_, name="algorithm")
+        ranking = pd.DataFrame({"gain": expected, "low": low, "high": high}, index).iloc[order]
+        return ranking.assign(shortlisted=np.arange(len(order)) < max(least, too_short + 1))
 
 
 class PaperSelector(Vote):

@@ -1,30 +1,34 @@
-"""Successive halving: train many settings a little, and go on with those that lead."""
+"""Settings to try, and their recorded runs on validation data."""
 
 import dataclasses
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from fedlib import algorithms, metrics
-from fedlib.algorithms import FedAvg
+from fedlib.algorithms.base import FedAvg, variants_of
 from fedlib.data.federation import Federation
+from fedlib.engine import scoring
+from fedlib.engine.simulation import Simulation
 from fedlib.errors import Diverged, InputError
-from fedlib.recipe import Recipe
+from fedlib.recipe import Recipe, plain
+from fedlib.runs import keys, loop
+from fedlib.selection import validation
+from fedlib.selection.evidence import Evidence, mark
 from fedlib.selection.fingerprints import Fingerprint, FingerprintJob
-from fedlib.store.files import cache_folder
+from fedlib.store.files import cache_folder, check_writable
 from fedlib.store.identity import describe
-from fedlib.sweeps.jobs import Job
+from fedlib.sweeps import jobs
 from fedlib.sweeps.running import sweep
 
-REVISION = 1  # raise it when a search would come to choose otherwise
 RATES = (1, 3, 0.3, 0.1)  # times the recipe's, the likeliest first
-RUNGS = (1 / 9, 1 / 3, 1)  # shares of a full run
-RISE = 0.5
 FINGERPRINT_ROUNDS = 10
 Curve = list[float] | None  # a score a round, or None for a run that diverged
 
@@ -39,15 +43,20 @@ class Trial:
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", f"{self.algorithm.name}{describe(vars(self.algorithm))}")
 
+    def scaled(self, factor: float) -> "Trial":
+        rate = self.learning_rate if factor == 1 else float(f"{self.learning_rate * factor:.3g}")
+        return dataclasses.replace(self, learning_rate=rate)
+
     def variants(self) -> list["Trial"]:
-        """With each other value that the algorithm says is worth trying."""
-        found = []
-        for name, values in self.algorithm.worth_trying.items():
-            if name not in {field.name for field in dataclasses.fields(self.algorithm)}:
-                raise InputError(f"{self.algorithm.name} has no field {name!r}; is it a dataclass?")
-            others = (dataclasses.replace(self.algorithm, **{name: value}) for value in values)
-            found += [Trial(algorithm, self.learning_rate) for algorithm in others]
-        return [trial for trial in found if trial != self]
+        """With each other value that is worth trying, of the settings that nobody gave."""
+        others = [dataclasses.replace(self, algorithm=a) for a in variants_of(self.algorithm)]
+        return [trial for trial in others if trial != self]
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        return dataclasses.replace(recipe, learning_rate=self.learning_rate)
+
+    def __str__(self) -> str:
+        return f"{algorithms.label(self.algorithm)} at learning rate {self.learning_rate:g}"
 
 
 def name_each(candidates: Iterable[FedAvg | str], recipe: Recipe) -> dict[str, FedAvg]:
@@ -63,14 +72,43 @@ def name_each(candidates: Iterable[FedAvg | str], recipe: Recipe) -> dict[str, F
 
 
 def at_each_rate(candidates: Iterable[FedAvg], recipe: Recipe) -> list[Trial]:
-    rates = [float(f"{recipe.learning_rate * factor:.6g}") for factor in RATES]
-    return [Trial(algorithm, rate) for rate, algorithm in itertools.product(rates, candidates)]
+    given = [Trial(algorithm, recipe.learning_rate) for algorithm in candidates]
+    return [trial.scaled(factor) for factor in RATES for trial in given]
+
+
+@dataclasses.dataclass(frozen=True)
+class MarkedJob(jobs.Job):
+    """A full run that also records each sample's marks, averaged over the rounds of its score."""
+
+    def specification(self) -> keys.Specification:
+        return super().specification() | {"marks": 1}
+
+    def checkpoint_key(self, key: str) -> str:
+        return jobs.Job(self.federation, self.algorithm, self.recipe, self.seed).checkpoint_key(key)
+
+    def work(self, simulation: Simulation, path: Path, result: jobs.Record, progress: bool) -> None:
+        last = self.recipe.rounds
+        first = max(1, last - metrics.SCORED_ROUNDS + 1)
+        marks = []
+        with simulation:
+            loop.resume(simulation, path, first)
+            try:
+                loop.run_rounds(simulation, first, path, jobs.SAVE_AFTER_SECONDS, progress)
+                for round_ in range(first, last + 1):
+                    loop.run_rounds(simulation, round_, progress=False)
+                    rows, predictions = scoring.predictions_of_clients(simulation)
+                    labels = self.federation.dataset.y_test[rows]
+                    marks.append(mark(labels, predictions, self.recipe.metric, simulation.prior))
+            finally:
+                result["history"] = jobs.short(loop.as_columns(simulation.state.history))
+        result["marks"] = {"labels": labels, "values": np.mean(marks, 0).round(5)}
 
 
 class Trials:
     """Runs on validation data, each recorded, and each going on from where it was last stopped.
 
-    The `recipe` is a resolved one, and the `options` go to `sweep`.
+    The `recipe` is a resolved one, and the `options` go to `sweep`. Their checkpoints are deleted
+    when the `with` block ends, unless it was interrupted.
     """
 
     def __init__(
@@ -82,106 +120,90 @@ class Trials:
         **options: Any,
     ) -> None:
         self.federation = dataclasses.replace(federation, validation=True)
-        self.recipe = recipe
+        # A fold's own class shares must not decide these again.
+        self.recipe = dataclasses.replace(
+            recipe, model=plain(recipe.model), metric=plain(recipe.metric), score_every=1
+        )
         self.seed = seed
+        self.results = results
         self.options = options
-        self.options.update(results=results or cache_folder() / "results", strict=True)
         self.curves: dict[Trial, list[float]] = {}
+        self.finished: dict[Trial, Evidence] = {}
         self.diverged: dict[Trial, str] = {}
+        self.rounds_trained: dict[tuple[Trial, int], int] = {}  # by trial and fold
+
+    def __enter__(self) -> Self:
+        self.folds, self.groups = validation.folds(self.federation, self.recipe.metric)
+        self._temporary = ExitStack()
+        self.folder = Path(self.results or cache_folder() / "results")
+        try:
+            check_writable(self.folder / ".partial")
+        except InputError:
+            if self.results is None:  # the cache only saves time
+                self.folder = Path(self._temporary.enter_context(tempfile.TemporaryDirectory()))
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error in (None, Diverged):
+            for trial, fold in self.rounds_trained:
+                name = f"{self._job(trial, fold, 1).checkpoint_key('')}.checkpoint"
+                (self.folder / ".partial" / name).unlink(missing_ok=True)
+        self._temporary.close()
+
+    def sweep(self, listed: Sequence[jobs.AnyJob]) -> pd.DataFrame:
+        return sweep(listed, self.folder, strict=True, **self.options)
 
     def fingerprint(self, subsets: int) -> Fingerprint:
-        job = FingerprintJob(self.federation, self.recipe, FINGERPRINT_ROUNDS, subsets, self.seed)
-        [run] = sweep([job], **self.options).itertuples()
+        job = FingerprintJob(
+            self.federation, self.recipe, FINGERPRINT_ROUNDS, subsets, self.seed, by_prior=True
+        )
+        [run] = self.sweep([job]).itertuples()
         if run.status == "diverged":
             raise Diverged(run.error)
         return run.fingerprint
 
+    def _job(self, trial: Trial, fold: int, rounds: int) -> jobs.Job:
+        work = (self.folds[fold], trial.algorithm, trial.applied_to(self.recipe), self.seed)
+        return MarkedJob(*work) if rounds == self.recipe.rounds else jobs.Job(*work, stop=rounds)
+
     def __call__(self, trials: Sequence[Trial], rounds: int) -> list[Curve]:
-        """Each one's scores up to that round."""
-        jobs = []
+        """Each one's scores up to that round. Only a full run is trained on every fold."""
+        is_final = rounds == self.recipe.rounds
+        folds = range(len(self.folds) if is_final else 1)
+        listed = [self._job(trial, fold, rounds) for trial in trials for fold in folds]
+        records = iter(self.sweep(listed)["record"])
         for trial in trials:
-            recipe = dataclasses.replace(
-                self.recipe, learning_rate=trial.learning_rate, score_every=1
-            )
-            jobs.append(Job(self.federation, trial.algorithm, recipe, self.seed, stop=rounds))
-        for trial, run in zip(trials, sweep(jobs, **self.options).itertuples(), strict=True):
-            self.curves[trial] = run.record["history"].get(self.recipe.metric, [])
-            if run.status == "diverged":
-                self.diverged[trial] = run.error
+            self._note(trial, [next(records) for _ in folds], is_final)
         if len(self.diverged) == len(self.curves):
             raise Diverged(next(iter(self.diverged.values())))
         return [None if trial in self.diverged else self.curves[trial] for trial in trials]
 
-    def margin(self, first: float, second: float) -> float:
-        counts = np.bincount(self.federation.dataset.y_test)
-        return metrics.margin(first, second, counts, self.recipe.metric)
+    def _note(self, trial: Trial, records: list[jobs.Record], is_final: bool) -> None:
+        curves = [record["history"].get(self.recipe.metric, []) for record in records]
+        self.curves[trial] = pd.DataFrame(curves, dtype=float).mean().tolist()
+        for fold, record in enumerate(records):
+            self.rounds_trained[trial, fold] = len(curves[fold])
+            if record["status"] == "diverged":
+                self.diverged[trial] = record["error"]
+        if is_final and trial not in self.diverged:
+            labels = np.hstack([record["marks"]["labels"] for record in records])
+            values = np.hstack([record["marks"]["values"] for record in records])
+            groups = np.arange(len(labels)) if self.groups is None else self.groups
+            self.finished[trial] = Evidence(self.recipe.metric, labels, groups, values)
+
+    def finalists(self) -> dict[Trial, Evidence]:
+        if not self.finished:
+            raise Diverged(next(iter(self.diverged.values())))
+        return self.finished
 
     def table(self) -> pd.DataFrame:
-        """The longest and then the best first. A run that diverged has no score."""
+        """The longest and then the best first. Only a finalist has a loss."""
         rows = []
         for trial, curve in self.curves.items():
-            score = math.nan if trial in self.diverged else metrics.score(curve)
-            rows.append((algorithms.label(trial.algorithm), trial.learning_rate, len(curve), score))
-        table = pd.DataFrame(rows, columns=["algorithm", "learning_rate", "rounds", "score"])
-        return table.sort_values(["rounds", "score"], ascending=False, kind="stable")
-
-
-def halve(
-    train: Callable[[Sequence[Trial], int], list[Curve]],
-    trials: Sequence[Trial],
-    rounds: int,
-    budget: float,
-    expected: Callable[[Trial, float], float] = lambda *_: 0.0,
-    baseline: Callable[[Trial], bool] = lambda _: False,
-    vary: bool = False,
-) -> dict[Trial, float]:
-    """The scores of the trials that went all the way, within `budget` full runs.
-
-    `trials` come in order of promise. `expected` is what one should yet gain after a share of the
-    rounds. The best `baseline` trial always goes on. With `vary`, the leaders' variants join in.
-    """
-    first, second, last = (max(1, round(share * rounds)) for share in RUNGS)
-    left = math.floor(budget * rounds + 1e-9)
-    given: dict[Trial, int] = {}
-
-    def rung(listed: list[Trial], until: int, spend: float) -> dict[Trial, Curve]:
-        """Train as many of these, in order, as so many rounds pay for."""
-        nonlocal left
-        chosen = []
-        for trial in dict.fromkeys(listed):
-            cost = until - given.get(trial, 0)
-            if cost <= min(spend, left):
-                chosen.append(trial)
-                given[trial] = until
-                spend -= cost
-                left -= cost
-        return dict(zip(chosen, train(chosen, until), strict=True))
-
-    def ranked(curves: dict[Trial, Curve]) -> list[Trial]:
-        alive = {trial: curve for trial, curve in curves.items() if curve}
-        promise = {t: _projected(c) + expected(t, len(c) / rounds) for t, c in alive.items()}
-        order = sorted(promise, key=promise.__getitem__, reverse=True)
-        return [*filter(baseline, order)][:1] + order
-
-    def variants(of: Iterable[Trial]) -> list[Trial]:
-        return list(dict.fromkeys(v for trial in of for v in trial.variants() if vary))
-
-    leaders = [*trials, *variants(trials)]
-    if budget < len(leaders) and left >= last + 2 * first:
-        reserve = max(1, int(budget / 2 + 0.25)) * (last - second)  # for the finalists
-        leaders = list(dict.fromkeys(ranked(rung([*trials], first, (left - reserve) / 2))))
-        if left - reserve >= second:
-            newcomers = variants([t for t in leaders if t.variants()][:2])[: int(budget / 2)]
-            places = max(1, (left - reserve - len(newcomers) * second) // max(1, second - first))
-            listed = leaders[:places] + newcomers + leaders[places:]
-            middle = rung(listed, second, left - reserve)
-            leaders = ranked(middle) + [trial for trial in leaders if trial not in middle]
-    finals = rung(leaders, last, left)
-    return {trial: metrics.score(curve) if curve else 0.0 for trial, curve in finals.items()}
-
-
-def _projected(curve: list[float]) -> float:
-    """The latest level, with some of its recent rise: a low rate starts slowly and goes far."""
-    span = max(1, len(curve) // 4)
-    level = float(np.mean(curve[-span:]))
-    return level + RISE * (level - float(np.mean(curve[-2 * span : -span] or [level])))
+            row: dict[str, Any] = {"algorithm": algorithms.label(trial.algorithm)}
+            row |= {"learning_rate": trial.learning_rate, "rounds": len(curve)}
+            row["score"] = math.nan if trial in self.diverged else metrics.score(curve)
+            if trial in self.finished:
+                row |= {"score": self.finished[trial].score, "loss": self.finished[trial].loss}
+            rows.append(row)
+        return pd.DataFrame(rows).sort_values(["rounds", "score"], ascending=False, kind="stable")

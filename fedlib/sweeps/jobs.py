@@ -112,10 +112,10 @@ class Job(AnyJob):
                 keep = simulation.resources.keep_checkpoint or last < self.recipe.rounds
                 loop.run_rounds(simulation, last, path, SAVE_AFTER_SECONDS, progress, keep=keep)
             finally:
-                result["history"] = _short(loop.as_columns(simulation.state.history))
+                result["history"] = short(loop.as_columns(simulation.state.history))
             if self.by_client or simulation.personal:
                 table = scoring.by_client(simulation, *scoring.predictions_of_clients(simulation))
-                result["clients"] = _short(table.reset_index().to_dict("list"))
+                result["clients"] = short(table.reset_index().to_dict("list"))
 
     def columns(self, record: Record) -> dict[str, Any]:
         metric = record["specification"]["recipe"].get("metric", "accuracy")
@@ -124,13 +124,13 @@ class Job(AnyJob):
         return {"metric": metric, "score": metrics.score(curve), "best": best}
 
 
-def _short(columns: dict[str, list]) -> dict[str, list]:
-    def short(value: Any) -> Any:
+def short(columns: dict[str, list]) -> dict[str, list]:
+    def rounded(value: Any) -> Any:
         if isinstance(value, float):
             return float(f"{value:.5g}") if math.isfinite(value) else None
         return value
 
-    return {name: list(map(short, column)) for name, column in columns.items()}
+    return {name: list(map(rounded, column)) for name, column in columns.items()}
 
 
 def perform(

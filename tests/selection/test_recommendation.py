@@ -1,6 +1,8 @@
 import json
+import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import fedlib as fl
@@ -40,8 +42,10 @@ def test_an_answer_ranks_explains_and_gives_code_that_runs(method):
         json.loads(json.dumps(answer.to_json(), allow_nan=False))["algorithm"]
         == answer.algorithm.name
     )
-    run = eval(answer.code, {"fl": fl, "federation": DIGITS})
+    run = eval(answer.code, {"fl": fl})
     assert (run.algorithm, run.recipe.network) == (answer.algorithm, QUICK.network)
+    named = re.findall("|".join(sorted(answer.candidates, reverse=True)), answer.verdict)
+    assert named == [a.name for a in answer.shortlist] == list(answer.ranking.index[: len(named)])
     assert answer.verdict in repr(answer)
     assert "<table" in answer._repr_html_()
 
@@ -96,3 +100,19 @@ def test_under_adam_only_what_suits_it_is_ranked_and_with_doubt():
     answer = fl.recommend(DIGITS, replace(QUICK, optimiser="adam"))
     assert "scaffold" not in answer.ranking.index
     assert "optimiser adam" in answer.verdict
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    expected = fl.recommend(DIGITS, QUICK).ranking
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FEDLIB_CACHE", str(tmp_path / "file" / "cache"))
+    assert fl.recommend(DIGITS, QUICK).ranking.equals(expected)
+
+
+def test_it_sees_a_rare_outcome_that_the_papers_fingerprint_does_not():
+    rng = np.random.default_rng(0)
+    y = rng.random(3000) < 0.04
+    x = rng.normal(size=(3000, 3)) + 0.4 * y[:, None]
+    rare = fl.Federation(fl.Dataset(x[:2000], y[:2000], x[2000:], y[2000:]), fl.partition.IID(), 4)
+    assert not fl.fingerprint(rare, QUICK).variances.any()
+    assert fl.recommend(rare, QUICK).fingerprint.variances[:-1].all()

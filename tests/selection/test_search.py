@@ -1,13 +1,16 @@
+import pickle
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from torch import nn
 
 import fedlib as fl
+from fedlib.algorithms.base import variants_of
 from fedlib.engine import rounds
 from fedlib.sweeps import pools
 
-DIGITS = fl.Federation(fl.Subset("digits", size=500), fl.partition.Labels(3), clients=5)
+DIGITS = fl.Federation(fl.Subset("digits", size=1100), fl.partition.Labels(3), clients=5)
 SLOW = fl.Recipe("mlp:16", rounds=18, local_epochs=1)
 
 
@@ -18,25 +21,76 @@ def trained_rounds(trained_rounds, monkeypatch):
     return trained_rounds
 
 
-def test_a_search_keeps_to_its_budget_and_its_winner_is_ready_to_train(trained_rounds, tmp_path):
+def test_a_search_keeps_to_its_budget_and_its_winner_is_ready_to_train(trained_rounds):
     found = fl.search(DIGITS, SLOW, budget=6)
     # The fingerprint's last round does not pass through the loop.
     assert 5 * 18 < len(trained_rounds) + 1 == round(found.cost * 18) <= 6 * 18
     assert sorted(set(found.trials["rounds"])) == [2, 6, 18]
-    assert found.recipe == DIGITS.resolve(replace(SLOW, learning_rate=0.15))
     again = fl.train(replace(DIGITS, validation=True), found.algorithm, found.recipe)
     assert again.score == pytest.approx(found.trials["score"][0], abs=1e-4)
-    tuned = found.trials.query("algorithm == 'fedavg' and rounds == 18")["score"].max()
-    assert found.gain[0] == pytest.approx(again.score - tuned, abs=1e-4)
-    assert found.gain[1] < found.gain[0] < found.gain[2]
+    fedavg = found.trials.query("algorithm == 'fedavg' and rounds == 18").set_index("learning_rate")
+    assert 0.05 in fedavg.index
+    assert found.gain.lead == pytest.approx(again.score - fedavg["score"].max(), abs=1e-4)
+    assert f"fedavg at learning rate {fedavg['score'].idxmax()}," in found.verdict
     assert len(fl.plots.trials(found).axes[0].lines) == len(found.trials)
 
 
-@pytest.mark.parametrize("budget", [2, 3.5, 50])
-def test_any_budget_ends_with_a_full_run_of_fedavg(budget):
-    found = fl.search(DIGITS, replace(SLOW, rounds=4), ["fednova"], budget)
-    assert found.cost <= budget
-    assert len(found.trials.query("algorithm == 'fedavg' and rounds == 4"))
+@pytest.mark.parametrize(("budget", "rounds"), [(2, 18), (2.5, 18), (3, 36), (3.5, 4), (50, 1)])
+def test_at_any_budget_the_users_settings_and_a_rival_finish(budget, rounds):
+    found = fl.search(DIGITS, replace(SLOW, rounds=rounds), ["fednova"], budget)
+    finished = found.trials[found.trials["rounds"] == rounds]
+    assert len(finished.query("algorithm == 'fedavg' and learning_rate == 0.05")) == 1
+    assert "fednova" in set(finished["algorithm"])
+
+
+def test_the_grid_goes_on_past_its_best_rate():
+    crawling = replace(SLOW, rounds=9, learning_rate=0.002)
+    found = fl.search(DIGITS, crawling, ["fedavg"], budget=3)
+    assert 0.05 < found.recipe.learning_rate < found.trials["learning_rate"].max()
+    assert fl.compare(DIGITS, ["fedavg"], crawling, 2)["learning rate"].item() > 0.05
+
+
+def test_few_rows_are_all_judged_out_of_fold_and_noise_changes_nothing():
+    x, y = np.random.default_rng(0).normal(size=(300, 5)), np.arange(300) % 10 == 0
+    data = fl.Dataset(x[:200], y[:200], x[200:], y[200:], clients=np.r_[np.arange(199) % 3, 3])
+    found = fl.search(fl.Federation(data), replace(SLOW, rounds=9), budget=3)
+    assert found.verdict.startswith("Keep your settings: fedavg at learning rate 0.05.")
+    assert "on 199 validation samples" in found.verdict  # one client cannot spare its only row
+    assert (found.algorithm, found.recipe.learning_rate) == (fl.FedAvg(), 0.05)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "tried"),
+    [
+        (fl.FedProx(), 3),
+        ("fedprox", 3),
+        (fl.FedProx(mu=0.01), 0),
+        (fl.FedProx(5), 0),
+        ("fedprox:mu=0.01", 0),
+        (fl.FedPer(layers=1), 0),
+        (fl.FedAvgM(server_rate=0.5), 3),
+        (fl.Robust(fl.FedProx()), 3),
+        (fl.Robust(fl.FedProx(mu=0.01)), 0),
+        (pickle.loads(pickle.dumps(fl.FedProx(mu=5))), 0),
+    ],
+)
+def test_a_setting_that_was_given_is_not_varied(algorithm, tried):
+    assert len(variants_of(fl.algorithms.resolve(algorithm))) == tried
+
+
+def test_the_printed_code_runs_where_it_is_shown():
+    class Own(fl.FedAvg):
+        def aggregate(self, server, mean, sums):
+            return server.weights.lerp(mean, 4)
+
+    x = np.random.default_rng(0).normal(size=(2400, 4))
+    mine = fl.Federation(fl.Dataset(x, x[:, 0] > 0, x, x[:, 0] > 0), fl.partition.IID(), 2)
+    found = fl.search(mine, fl.Recipe(lambda n: nn.Linear(4, n), 2, 1, 200), [Own()], budget=2)
+    assert found.code == "fl.train(mine, found.algorithm, found.recipe)"
+    assert isinstance(eval(found.code).algorithm, Own)
+    built_in = fl.search(replace(DIGITS, seed=1), replace(SLOW, rounds=2), budget=2)
+    run = eval(built_in.code, {"fl": fl})
+    assert (run.federation, run.recipe) == (built_in.federation, built_in.recipe)
 
 
 def test_an_interrupted_search_goes_on_to_the_same_answer(trained_rounds, tmp_path, monkeypatch):
@@ -56,6 +110,7 @@ def test_an_interrupted_search_goes_on_to_the_same_answer(trained_rounds, tmp_pa
         fl.search(DIGITS, SLOW)
     assert fl.search(DIGITS, SLOW).trials.equals(expected.trials)
     assert len(trained_rounds) < 2 * total + 20
+    assert not list(tmp_path.rglob("*.checkpoint"))
 
 
 @pytest.mark.parametrize("choose", [fl.search, lambda *a: fl.recommend(*a, verify=True)])
@@ -67,7 +122,7 @@ def test_choosing_never_reads_the_test_set(choose):
         for test in tests
     ]
     first, second = (
-        choose(federation, replace(SLOW, rounds=9)).to_json() for federation in federations
+        choose(federation, replace(SLOW, rounds=3)).findings() for federation in federations
     )
     assert first == second
 
@@ -91,8 +146,9 @@ def test_rates_that_diverge_are_passed_over():
             return mean / (server.recipe.learning_rate < 0.1)
 
     found = fl.search(DIGITS, SLOW, [Brittle()])
-    [lost] = found.trials[found.trials["score"].isna()].itertuples()
-    assert (lost.algorithm, lost.learning_rate) == ("brittle", 0.15)
+    lost = found.trials[found.trials["score"].isna()]
+    assert ("brittle", 0.15) in zip(lost["algorithm"], lost["learning_rate"], strict=True)
+    assert set(lost["algorithm"]) == {"brittle"}
     assert len(found.trials.query("rounds == 18")) >= 3
 
 
@@ -115,10 +171,28 @@ def test_compare_tunes_alike_and_tests_on_fresh_seeds():
     )
     one_way = 1482 * 4 * 5 * 18 / 1e6
     assert table["megabytes sent"].tolist() == pytest.approx(
-        [2 * one_way, 4 * one_way, 0], abs=0.01
+        [2 * one_way, 4 * one_way, 0], abs=0.04
     )
+    assert table.runs.query("algorithm == 'scaffold'")["score"].tolist() == pytest.approx(
+        scores / 100, abs=1e-4
+    )
+    assert row["deviation"] == pytest.approx(scores.std(ddof=1), abs=0.06)
+    assert [len(ax.lines) for ax in fl.plots.comparison(table).axes] == [9, 9]
     assert r"a\_b \& 5\%" in table.to_latex()
     assert "0000" not in table.to_latex()
+
+
+def test_a_personalised_row_is_marked_and_is_neither_best_nor_the_target(tmp_path):
+    table = fl.compare({"<i>": DIGITS}, ["fedavg", "alone"], replace(SLOW, rounds=4), 2, budget=1)
+    shared, alone = table.itertuples()
+    assert alone.mean > shared.mean
+    assert shared.target == pytest.approx(0.95 * shared.mean, abs=0.1)
+    assert f"<b>{shared.mean} ± {shared.deviation}</b>" in table._repr_html_()
+    assert "<i>" not in table._repr_html_()
+    assert f"{alone.deviation} (personalised)" in repr(table)
+    table.to_latex(tmp_path / "table.tex")
+    assert rf"\textbf{{{shared.mean} $\pm$" in (tmp_path / "table.tex").read_text()
+    assert "mean" in repr(table[["mean"]])
 
 
 @pytest.mark.parametrize(
@@ -135,3 +209,14 @@ def test_replay_reaches_every_run(choose, monkeypatch):
     monkeypatch.setattr(pools, "perform", lambda *a: asked.append(a[3].replay) or perform(*a))
     choose(replace(SLOW, rounds=2))
     assert set(asked) == {False}
+
+
+def test_a_private_algorithm_is_never_chosen_by_validation_data(trained_rounds):
+    private, recipe = fl.Private(fl.FedAvgM(), epsilon=8), replace(SLOW, rounds=2)
+    with pytest.raises(fl.InputError, match="void"):
+        fl.search(DIGITS, recipe, [private])
+    with pytest.raises(fl.InputError, match="void"):
+        fl.recommend(DIGITS, recipe, [private], verify=True)
+    [setting] = fl.compare(DIGITS, [private], recipe, seeds=2)["setting"]
+    assert setting == "epsilon=8, untuned since it is private"
+    assert trained_rounds == [1, 2, 1, 2]

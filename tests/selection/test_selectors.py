@@ -45,13 +45,14 @@ def test_ours_knows_the_recipe_and_the_papers_does_not():
     assert paper.predict(*query(1, 0)) == nearest.winner
 
 
-def test_a_clear_winner_stands_alone_and_a_tie_is_called():
+def test_a_clear_winner_stands_alone_and_a_loser_is_left_out():
     ours = Selector().fit(KNOWN)
     clear, level = ours.rank(*query(1, 0)), ours.rank(*query(0, 0))
     assert clear["gain"]["feddyn"] == pytest.approx(10, abs=1)
     assert clear["low"]["feddyn"] < 10 < clear["high"]["feddyn"]
     assert list(clear.index[clear["shortlisted"]]) == ["feddyn"]
-    assert set(level.index[level["tied"]]) == {"fedavg", "feddyn"}
+    assert set(level.index[:2]) == {"fedavg", "feddyn"}
+    assert not level["shortlisted"]["fedrs"]
     assert ours.rank(*query(1, 0.9))["gain"]["feddyn"] < -50
 
 
