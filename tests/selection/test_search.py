@@ -212,11 +212,11 @@ def test_replay_reaches_every_run(choose, monkeypatch):
 
 
 def test_a_private_algorithm_is_never_chosen_by_validation_data(trained_rounds):
-    private, recipe = fl.Private(fl.FedAvgM(), epsilon=8), replace(SLOW, rounds=2)
+    private, recipe = fl.Private(fl.FedAvgM(), noise=2), replace(SLOW, rounds=2)
     with pytest.raises(fl.InputError, match="void"):
         fl.search(DIGITS, recipe, [private])
     with pytest.raises(fl.InputError, match="void"):
         fl.recommend(DIGITS, recipe, [private], verify=True)
     [setting] = fl.compare(DIGITS, [private], recipe, seeds=2)["setting"]
-    assert setting == "epsilon=8, untuned since it is private"
+    assert setting == "noise=2, untuned since it is private"
     assert trained_rounds == [1, 2, 1, 2]
