@@ -221,17 +221,23 @@ def _run_names(runs: list[Run]) -> list[str]:
 def trials(found: Search) -> Figure:
     """Each trial of a search, as far as it was trained. The finalists are named."""
     table = found.trials
-    names = [f"{row.algorithm}, rate {row.learning_rate:g}" for row in table.itertuples()]
-    finalists = table.index[table["rounds"] == found.recipe.rounds][:6]
-    palette = style.line_colours({names[row]: table["algorithm"][row] for row in finalists})
+    is_loss = found.recipe.is_folded
+    measure = "log loss" if is_loss else f"{metrics.NAMES[found.metric]} (%)"
+    varied = "model" if is_loss and table["algorithm"].nunique() == 1 else "algorithm"
+    names = table[varied] + table["learning_rate"].map(", rate {:g}".format)
+    if is_loss and varied == "algorithm":
+        names = table["model"] + ", " + names
+    finalists = table.index[table["loss"].notna()][:8]
+    palette = style.line_colours({names[row]: table[varied][row] for row in finalists})
+    curves = found.curves if is_loss else 100 * found.curves
     with panels(size=(6.5, 3.6)) as (figure, [ax]):
         key = {}
-        for row, curve in found.curves.dropna(how="all")[::-1].iterrows():  # the best on top
-            [line] = ax.plot(100 * curve.dropna(), ".-", markevery=[-1], color="#BBBBBB", lw=0.8)
+        for row, curve in curves.dropna(how="all")[::-1].iterrows():  # the best on top
+            [line] = ax.plot(curve.dropna(), ".-", markevery=[-1], color="#BBBBBB", lw=0.8)
             if row in finalists:
                 line.set(color=palette[names[row]], linewidth=1.6)
-            key[names[row] if row in finalists else "stopped early"] = line
-        ax.set(xlabel="round", ylabel=f"validation {metrics.NAMES[found.metric]} (%)")
+            key[names[row] if row in finalists else "others"] = line
+        ax.set(xlabel="round", ylabel=f"validation {measure}")
         style.add_legend(figure, dict(reversed(key.items())))
     return figure
 

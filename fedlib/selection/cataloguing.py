@@ -15,7 +15,7 @@ from fedlib.data.federation import Federation
 from fedlib.errors import InputError
 from fedlib.recipe import Recipe
 from fedlib.selection.catalogue import Catalogue, Entry
-from fedlib.selection.fingerprints import FingerprintJob
+from fedlib.selection.fingerprints import FingerprintJob, resolve_plainly
 from fedlib.store.files import cache_folder, check_writable
 from fedlib.store.identity import digest
 from fedlib.sweeps.jobs import AnyJob, Job
@@ -36,7 +36,7 @@ def jobs(
     """For each case, its fingerprint and then a run of each candidate."""
     listed: list[AnyJob] = []
     for federation, given in cases:
-        recipe = federation.resolve(given)
+        recipe = resolve_plainly(federation, given)
         listed.append(FingerprintJob(federation, recipe, seed=seed, holdout=500, by_prior=True))
         listed += [Job(federation, c, recipe, seed) for c in usable(candidates, recipe)]
     return listed

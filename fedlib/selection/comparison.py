@@ -130,7 +130,11 @@ def _tune(algorithm: FedAvg, trials: Trials, budget: float) -> Trial:
     listed = at_each_rate([algorithm], trials.recipe)
     if algorithm.is_private:  # a choice by validation data would spend privacy that ε omits
         return listed[0]
-    Halving(trials, trials.recipe.rounds, budget).run(listed)
+    halving = Halving(trials, trials.recipe.rounds, budget)
+    if trials.recipe.is_folded:  # it stops by itself
+        halving.finish([*listed[:2], *listed[0].variants(), *listed])
+    else:
+        halving.run(listed)
     return choose(trials.finalists(), listed[0])
 
 
@@ -164,7 +168,7 @@ def _with_target(
     target = target or TARGET_SHARE * best / 100
     rounds = []
     for own in runs.values():
-        reached = np.flatnonzero(_by_round(own, metric).mean(skipna=False) >= target)
+        reached = np.flatnonzero(_by_round(own, metric).ffill(axis=1).mean(skipna=False) >= target)
         rounds.append(reached[0] + 1 if len(reached) else math.nan)
     columns = {"best": rivals & (table["mean"] == best), "target": 100 * target}
     return table.assign(**columns, **{"rounds to target": rounds})

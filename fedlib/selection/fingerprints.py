@@ -99,6 +99,16 @@ def fingerprint(
     return job.measure(job.simulation(Resources(device, replay=replay)), None, progress)
 
 
+def resolve_plainly(federation: Federation, recipe: Recipe | None) -> Recipe:
+    """A fingerprint averages whole models, so a table with no model named gets the MLP."""
+    resolved = federation.resolve(recipe)
+    if not resolved.is_folded:
+        return resolved
+    if "model" in resolved.given:
+        raise InputError(f"{resolved.model_name} has no fingerprint; use search, or another model")
+    return federation.resolve(dataclasses.replace(resolved, model="mlp"))
+
+
 @dataclass(frozen=True)
 class FingerprintJob(jobs.AnyJob):
     """The arguments of `fingerprint`, for a sweep.
@@ -117,17 +127,20 @@ class FingerprintJob(jobs.AnyJob):
     by_prior: bool = field(default=False, kw_only=True)
     algorithm = FedAvg()
 
+    def resolved_recipe(self) -> Recipe:
+        return resolve_plainly(self.federation, self.recipe)
+
     def specification(self) -> dict[str, Any]:
         settings = {name: int(getattr(self, name)) for name in ("rounds", "max_subsets", "holdout")}
         whole = super().specification()
         whole.pop("decision", None)
-        if self.by_prior and self.federation.resolve(self.recipe).metric != "accuracy":
+        if self.by_prior and self.resolved_recipe().metric != "accuracy":
             settings["by_prior"] = True
         return whole | {"fingerprint": settings | {"revision": REVISION}}
 
     def simulation(self, resources: Resources) -> Simulation:
         check_count("rounds", self.rounds)
-        recipe = self.federation.resolve(self.recipe)
+        recipe = self.resolved_recipe()
         recipe = dataclasses.replace(
             recipe,
             rounds=max(self.rounds, recipe.rounds),  # or a schedule would end before it does

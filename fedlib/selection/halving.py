@@ -48,7 +48,11 @@ class Halving:
             leaders = self._ranked(self._widened(middle, second, reserve)) + leaders
         else:
             leaders = [trials[0], *self._favoured(leaders)]
-        self._widened(self._rung(leaders, last, self._left()), last, -math.inf)
+        self.finish(leaders)
+
+    def finish(self, trials: Sequence[Trial]) -> None:
+        """Train to the end as many as the budget pays for. A better rate may then overspend it."""
+        self._widened(self._rung(trials, self.rounds, self._left()), self.rounds, -math.inf)
 
     def _left(self) -> int:
         return math.floor(self.budget * self.rounds + 1e-9) - self.spent - sum(self.given.values())

@@ -18,10 +18,10 @@ from fedlib.errors import InputError, check_choice
 from fedlib.recipe import Recipe
 from fedlib.selection.catalogue import Catalogue
 from fedlib.selection.cataloguing import usable
-from fedlib.selection.fingerprints import Fingerprint
+from fedlib.selection.fingerprints import Fingerprint, resolve_plainly
 from fedlib.selection.report import Report
 from fedlib.selection.selectors import PaperSelector, Selector, Vote
-from fedlib.selection.trials import Trial, Trials, name_each
+from fedlib.selection.trials import Trial, Trials, name_each, refuse_private
 
 METHODS: dict[str, Callable[[], Vote]] = {"forest": Selector, "paper": PaperSelector}
 NEAREST = 3
@@ -137,7 +137,7 @@ def recommend(
         recipe = (recipe or Recipe()).resolved("cnn", "accuracy", sizes.sum(), len(sizes))
         named, selector = consult(catalogue, candidates, recipe, method, strangers=False)
         return _expected(federation, recipe, named, selector)
-    recipe = federation.resolve(recipe)
+    recipe = resolve_plainly(federation, recipe)
     named, selector = consult(catalogue, candidates, recipe, method, strangers=verify)
     options = {"executor": executor, "device": device, "replay": replay, "progress": progress}
     with Trials(federation, recipe, seed, None, **options) as trials:
@@ -203,11 +203,8 @@ def consult(
         everywhere = [name for name in catalogue.candidates if all(name in of for of in tried)]
         candidates = usable(everywhere, recipe)
     named = name_each(candidates, recipe)
-    if strangers and any(algorithm.is_private for algorithm in named.values()):
-        raise InputError(
-            "choosing by validation data would void a private algorithm's ε; "
-            "choose its settings on other data, and give them to train or compare"
-        )
+    if strangers:
+        refuse_private(named.values())
     known = [name for name in named if name in catalogue.candidates or not strangers]
     return named, METHODS[method]().fit(catalogue, known or ["fedavg"])
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,15 @@ from fedlib.selection.halving import Halving
 from fedlib.selection.recommendation import consult
 from fedlib.selection.report import Report
 from fedlib.selection.selectors import Vote
-from fedlib.selection.trials import FINGERPRINT_ROUNDS, RATES, Trial, Trials, at_each_rate
+from fedlib.selection.trials import (
+    FINGERPRINT_ROUNDS,
+    RATES,
+    Trial,
+    Trials,
+    at_each_rate,
+    name_each,
+    refuse_private,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +41,8 @@ class Search(Report):
     federation, algorithm, recipe: the choice, ready for `train`.
     trials: a row a trial, with its settings, the `rounds` it was given and its validation `score`.
         Those that finished have a `loss` too.
-    curves: each trial's score in each round, under the same row labels.
+    curves: each trial's score in each round, under the same row labels. For the models of
+        tables it is the validation loss.
     gain: the choice's lead on validation data over the baseline that the verdict names, and the
         ends of its 95% interval. It is zero if the user's settings were kept.
     cost: the rounds trained, in full runs.
@@ -49,7 +58,8 @@ class Search(Report):
     verdict: str
 
     def _tuned(self) -> dict[str, Any]:
-        return {"learning_rate": self.recipe.learning_rate}
+        model = {"model": self.recipe.model_name} if self.recipe.is_folded else {}
+        return model | {"learning_rate": self.recipe.learning_rate}
 
     def _details(self) -> dict[str, Any]:
         return {"gain": self.gain, "cost": self.cost, "trials": self.trials}
@@ -57,9 +67,10 @@ class Search(Report):
     def _tables(self) -> dict[str, pd.DataFrame]:
         title = f"The leaders among {len(self.trials)} trials, which cost {self.cost:.1f} full runs"
         leaders = self.trials.assign(score=(100 * self.trials["score"]).round(1)).head(8)
+        alike = [name for name in ("model", "algorithm") if self.trials[name].nunique() == 1]
         score = f"validation {metrics.NAMES[self.metric]} (%)"
         names = {"learning_rate": "learning rate", "score": score, "loss": "calibrated log loss"}
-        return {title: leaders.round({"loss": 3}).rename(columns=names)}
+        return {title: leaders.drop(columns=alike).round({"loss": 3}).rename(columns=names)}
 
 
 def search(
@@ -84,12 +95,15 @@ def search(
     """
     check_number("budget", budget, "[2, inf)")
     recipe = federation.resolve(recipe)
-    named, selector = consult(catalogue, candidates, recipe)
-    listed = at_each_rate(({"fedavg": FedAvg()} | named).values(), recipe)
-    own = listed[0]
     options = {"executor": executor, "device": device, "replay": replay, "progress": progress}
     with Trials(federation, recipe, seed, results, **options) as trials:
-        spent = _race(trials, listed, selector, budget)
+        if recipe.is_folded:
+            spent = 0
+            listed = _for_tables(federation, recipe, candidates)
+            Halving(trials, recipe.rounds, budget).finish(listed)
+        else:
+            spent = _race(trials, *consult(catalogue, candidates, recipe), budget)
+    own = Trial(algorithms.default_for(recipe), recipe.learning_rate)
     winner, gain, verdict = conclude(trials.finalists(), own, len(trials.curves))
     table = trials.table()
     curves = pd.DataFrame([pd.Series(curve, dtype=float) for curve in trials.curves.values()])
@@ -101,12 +115,32 @@ def search(
         trials=table.reset_index(drop=True),
         curves=curves.loc[table.index].reset_index(drop=True),
         gain=gain,
-        cost=(spent + sum(trials.rounds_trained.values())) / recipe.rounds,
-        verdict=verdict,
+        cost=spent / recipe.rounds + float(sum(trials.costs.values())),
+        verdict=verdict.replace(algorithms.label(own.algorithm), own.algorithm.name),
     )
 
 
-def _race(trials: Trials, listed: list[Trial], selector: Vote, budget: float) -> int:
+def _for_tables(
+    federation: Federation, recipe: Recipe, candidates: Sequence[FedAvg | str] | None
+) -> list[Trial]:
+    """Each changes one thing about the default. All can finish, since they stop by themselves."""
+    own = Trial(algorithms.default_for(recipe), recipe.learning_rate)
+    named = {} if candidates is None else name_each(candidates, recipe)
+    refuse_private(named.values())
+    rivals = [Trial(algorithm, own.learning_rate) for algorithm in named.values()]
+    models = []
+    if "model" not in recipe.given:
+        models = ["linear", "ensemble:offsets=false"] if federation.names_clients else ["linear"]
+    return [
+        own,
+        *rivals,
+        *(replace(own, model=model) for model in models),
+        *map(own.scaled, RATES[:3]),
+        *(variant for rival in rivals for variant in rival.variants()),
+    ]
+
+
+def _race(trials: Trials, named: dict[str, FedAvg], selector: Vote, budget: float) -> int:
     """Halve, on the catalogue's advice if that is affordable. It gives the rounds of the advice."""
     recipe = trials.recipe
     fingerprint = None
@@ -119,6 +153,7 @@ def _race(trials: Trials, listed: list[Trial], selector: Vote, budget: float) ->
     advice = Advice(selector, fingerprint, recipe)
     kinds = [lambda trial: not _is_fedavg(trial), _is_fedavg]
     halving = Halving(trials, recipe.rounds, budget, spent, kinds, advice.still_to_gain)
+    listed = at_each_rate(({"fedavg": FedAvg()} | named).values(), recipe)
     halving.run(sorted(listed, key=advice.place))
     return spent
 

@@ -1,6 +1,7 @@
 """Settings to try, and their recorded runs on validation data."""
 
 import dataclasses
+import itertools
 import math
 import os
 import tempfile
@@ -17,6 +18,7 @@ from fedlib.algorithms.base import FedAvg, variants_of
 from fedlib.data.federation import Federation
 from fedlib.engine import scoring
 from fedlib.engine.simulation import Simulation
+from fedlib.engine.validation import COLUMN, out_of_fold
 from fedlib.errors import Diverged, InputError
 from fedlib.recipe import Recipe, plain
 from fedlib.runs import keys, loop
@@ -37,6 +39,7 @@ Curve = list[float] | None  # a score a round, or None for a run that diverged
 class Trial:
     algorithm: FedAvg = dataclasses.field(compare=False)
     learning_rate: float
+    model: str | None = None  # in place of the recipe's
     # Stands for the algorithm, since a user's may compare equal whatever its settings.
     name: str = dataclasses.field(init=False)
 
@@ -53,10 +56,12 @@ class Trial:
         return [trial for trial in others if trial != self]
 
     def applied_to(self, recipe: Recipe) -> Recipe:
-        return dataclasses.replace(recipe, learning_rate=self.learning_rate)
+        model = self.model or recipe.model
+        return dataclasses.replace(recipe, model=model, learning_rate=self.learning_rate)
 
     def __str__(self) -> str:
-        return f"{algorithms.label(self.algorithm)} at learning rate {self.learning_rate:g}"
+        text = f"{algorithms.label(self.algorithm)} at learning rate {self.learning_rate:g}"
+        return f"the model {self.model} with {text}" if self.model else text
 
 
 def name_each(candidates: Iterable[FedAvg | str], recipe: Recipe) -> dict[str, FedAvg]:
@@ -69,6 +74,14 @@ def name_each(candidates: Iterable[FedAvg | str], recipe: Recipe) -> dict[str, F
     if not named:
         raise InputError("there are no candidates")
     return named
+
+
+def refuse_private(candidates: Iterable[FedAvg]) -> None:
+    if any(algorithm.is_private for algorithm in candidates):
+        raise InputError(
+            "choosing by validation data would void a private algorithm's ε; "
+            "choose its settings on other data, and give them to train or compare"
+        )
 
 
 def at_each_rate(candidates: Iterable[FedAvg], recipe: Recipe) -> list[Trial]:
@@ -88,7 +101,7 @@ class MarkedJob(jobs.Job):
 
     def work(self, simulation: Simulation, path: Path, result: jobs.Record, progress: bool) -> None:
         last = self.recipe.rounds
-        first = max(1, last - metrics.SCORED_ROUNDS + 1)
+        first = last if self.recipe.is_folded else max(1, last - metrics.SCORED_ROUNDS + 1)
         marks = []
         with simulation:
             loop.resume(simulation, path, first)
@@ -96,12 +109,22 @@ class MarkedJob(jobs.Job):
                 loop.run_rounds(simulation, first, path, jobs.SAVE_AFTER_SECONDS, progress)
                 for round_ in range(first, last + 1):
                     loop.run_rounds(simulation, round_, progress=False)
-                    rows, predictions = scoring.predictions_of_clients(simulation)
-                    labels = self.federation.dataset.y_test[rows]
+                    rows, labels, predictions = _judged(simulation)
                     marks.append(mark(labels, predictions, self.recipe.metric, simulation.prior))
             finally:
                 result["history"] = jobs.short(loop.as_columns(simulation.state.history))
-        result["marks"] = {"labels": labels, "values": np.mean(marks, 0).round(5)}
+        result |= {"rows": rows, "labels": labels, "marks": np.mean(marks, 0).round(4)}
+
+
+def _judged(simulation: Simulation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows that were not trained on, with their labels and their log-probabilities."""
+    data = simulation.federation.dataset
+    if simulation.recipe.is_folded and not simulation.federation.validation:
+        predictions = out_of_fold(simulation)
+        rows = np.flatnonzero(~np.isnan(predictions[:, 0]))
+        return rows, data.y_train[rows], predictions[rows]
+    rows, predictions = scoring.predictions_of_clients(simulation)
+    return rows, data.y_test[rows], predictions
 
 
 class Trials:
@@ -130,10 +153,10 @@ class Trials:
         self.curves: dict[Trial, list[float]] = {}
         self.finished: dict[Trial, Evidence] = {}
         self.diverged: dict[Trial, str] = {}
-        self.rounds_trained: dict[tuple[Trial, int], int] = {}  # by trial and fold
+        self.costs: dict[Trial, float] = {}  # in full runs
 
     def __enter__(self) -> Self:
-        self.folds, self.groups = validation.folds(self.federation, self.recipe.metric)
+        self.folds = validation.folds(self.federation, self.recipe)
         self._temporary = ExitStack()
         self.folder = Path(self.results or cache_folder() / "results")
         try:
@@ -145,7 +168,7 @@ class Trials:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if error in (None, Diverged):
-            for trial, fold in self.rounds_trained:
+            for trial, fold in itertools.product(self.curves, self.folds):
                 name = f"{self._job(trial, fold, 1).checkpoint_key('')}.checkpoint"
                 (self.folder / ".partial" / name).unlink(missing_ok=True)
         self._temporary.close()
@@ -162,34 +185,38 @@ class Trials:
             raise Diverged(run.error)
         return run.fingerprint
 
-    def _job(self, trial: Trial, fold: int, rounds: int) -> jobs.Job:
-        work = (self.folds[fold], trial.algorithm, trial.applied_to(self.recipe), self.seed)
+    def _job(self, trial: Trial, fold: validation.Fold, rounds: int) -> jobs.Job:
+        work = (fold.federation, trial.algorithm, trial.applied_to(self.recipe), self.seed)
         return MarkedJob(*work) if rounds == self.recipe.rounds else jobs.Job(*work, stop=rounds)
 
     def __call__(self, trials: Sequence[Trial], rounds: int) -> list[Curve]:
         """Each one's scores up to that round. Only a full run is trained on every fold."""
         is_final = rounds == self.recipe.rounds
-        folds = range(len(self.folds) if is_final else 1)
+        folds = self.folds if is_final else self.folds[:1]
         listed = [self._job(trial, fold, rounds) for trial in trials for fold in folds]
         records = iter(self.sweep(listed)["record"])
         for trial in trials:
             self._note(trial, [next(records) for _ in folds], is_final)
         if len(self.diverged) == len(self.curves):
             raise Diverged(next(iter(self.diverged.values())))
-        return [None if trial in self.diverged else self.curves[trial] for trial in trials]
+        sign = -1 if self.recipe.is_folded else 1  # its curve is a loss
+        return [None if t in self.diverged else [sign * v for v in self.curves[t]] for t in trials]
 
     def _note(self, trial: Trial, records: list[jobs.Record], is_final: bool) -> None:
-        curves = [record["history"].get(self.recipe.metric, []) for record in records]
-        self.curves[trial] = pd.DataFrame(curves, dtype=float).mean().tolist()
-        for fold, record in enumerate(records):
-            self.rounds_trained[trial, fold] = len(curves[fold])
-            if record["status"] == "diverged":
-                self.diverged[trial] = record["error"]
-        if is_final and trial not in self.diverged:
-            labels = np.hstack([record["marks"]["labels"] for record in records])
-            values = np.hstack([record["marks"]["values"] for record in records])
-            groups = np.arange(len(labels)) if self.groups is None else self.groups
-            self.finished[trial] = Evidence(self.recipe.metric, labels, groups, values)
+        column = COLUMN if self.recipe.is_folded else self.recipe.metric
+        curves = pd.DataFrame(
+            [record["history"].get(column, []) for record in records], dtype=float
+        )
+        self.curves[trial] = curves.mean().tolist()
+        self.costs[trial] = curves.count().sum() / self.recipe.rounds
+        if errors := [record["error"] for record in records if record["status"] == "diverged"]:
+            self.diverged[trial] = errors[0]
+        elif is_final:
+            labels = np.hstack([record["labels"] for record in records])
+            marks = np.hstack([record["marks"] for record in records])
+            people = [f.people[r["rows"]] for f, r in zip(self.folds, records, strict=True)]
+            self.finished[trial] = Evidence(self.recipe.metric, labels, np.hstack(people), marks)
+            self.costs[trial] = len(records)
 
     def finalists(self) -> dict[Trial, Evidence]:
         if not self.finished:
@@ -197,13 +224,16 @@ class Trials:
         return self.finished
 
     def table(self) -> pd.DataFrame:
-        """The longest and then the best first. Only a finalist has a loss."""
+        """Those that finished, which alone have a loss, and then the longest; the best first."""
         rows = []
         for trial, curve in self.curves.items():
-            row: dict[str, Any] = {"algorithm": algorithms.label(trial.algorithm)}
-            row |= {"learning_rate": trial.learning_rate, "rounds": len(curve)}
+            row: dict[str, Any] = {"model": trial.applied_to(self.recipe).model_name}
+            row["algorithm"] = algorithms.label(trial.algorithm)
+            row |= {"learning_rate": float(trial.learning_rate), "rounds": len(curve)}
             row["score"] = math.nan if trial in self.diverged else metrics.score(curve)
             if trial in self.finished:
                 row |= {"score": self.finished[trial].score, "loss": self.finished[trial].loss}
             rows.append(row)
-        return pd.DataFrame(rows).sort_values(["rounds", "score"], ascending=False, kind="stable")
+        table = pd.DataFrame(rows)
+        order = table.assign(rounds=table["rounds"].where(table["loss"].isna(), math.inf))
+        return table.loc[order.sort_values(["rounds", "score"], ascending=False).index]

@@ -1,50 +1,62 @@
-"""The samples on which trials are judged: one hold-out, or five folds where that is too small."""
+"""The samples on which trials are judged: one hold-out, or folds where that would be too small."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
 from fedlib import metrics
 from fedlib.data import holdout
+from fedlib.data.dataset import Dataset
 from fedlib.data.federation import Federation
 from fedlib.partition import ById, Noise
+from fedlib.recipe import Recipe
 
 FOLDS = 5
-FEW = 200  # validation samples, counting those of a common class for less where classes are uneven
+FEW = 200  # validation samples; where classes are uneven, a common class counts for less
 
 
-def folds(federation: Federation, metric: str) -> tuple[list[Federation], np.ndarray | None]:
-    """Federations that score on validation data, and the person of each sample that they score."""
+class Fold(NamedTuple):
+    federation: Federation  # it holds no test sample
+    people: np.ndarray  # for each sample that it judges, a number that a person's samples share
+
+
+def folds(federation: Federation, recipe: Recipe) -> list[Fold]:
     whole = dataclasses.replace(federation, validation=False).reread(federation.source)
     data = whole.dataset
+    held_out = Fold(federation, np.arange(len(federation.dataset.y_test)))
     if "validation" in data.parts:
-        return [federation], None
-    weights = metrics.sample_weights(federation.dataset.y_test, metric)
+        return [held_out]
+    people = np.arange(len(data.y_train)) if data.groups is None else data.groups
+    if recipe.is_folded:  # its members judge every training sample, so any will do as a test set
+        samples = data.parts["train"]
+        untested = data.with_parts(data.groups, train=samples, test=samples.take(np.arange(2)))
+        if whole.names_clients:
+            return [Fold(_on(whole, untested), people)]
+        return [Fold(dataclasses.replace(whole, data=untested), people)]
     names, owners = whole.assignment
+    weights = metrics.sample_weights(federation.dataset.y_test, recipe.metric)
     if 1 / (weights @ weights) > FEW:
         if data.groups is None:
-            return [federation], None
-        held = holdout.hold_out(data.y_train, names[owners], data.groups, federation.seed)
-        return [federation], data.groups[held]
-    dealt = whole.folds(FOLDS, federation.seed)
-    masks = [_sparing(dealt == fold, data.y_train, owners) for fold in range(FOLDS)]
-    masks = [held for held in masks if held.any()]
-    groups = None if data.groups is None else np.hstack([data.groups[held] for held in masks])
-    return [scored_on(whole, ~held, held) for held in masks], groups
-
-
-def _sparing(held: np.ndarray, labels: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """Without the samples of any class or client that would have nothing left to train on."""
-    return held & np.isin(labels, labels[~held]) & np.isin(owners, owners[~held])
-
-
-def scored_on(federation: Federation, trained: np.ndarray, scored: np.ndarray) -> Federation:
-    """The same clients, with some of their training samples to train on, and some to score."""
-    data = federation.dataset
-    names, owners = federation.assignment
+            return [held_out]
+        return [
+            Fold(federation, people[holdout.hold_out(data.y_train, owners, people, whole.seed)])
+        ]
     samples = data.parts["train"]._replace(clients=names[owners])
-    groups = None if data.groups is None else data.groups[trained]
-    part = data.with_parts(groups, train=samples.take(trained), test=samples.take(scored))
+    dealt = whole.folds(FOLDS, whole.seed)
+    found = []
+    for fold in range(FOLDS):
+        held = dealt == fold
+        for kinds in (data.y_train, owners):  # each class and client keeps something to train on
+            held &= np.isin(kinds, kinds[~held])
+        if held.any():
+            part = data.with_parts(train=samples.take(~held), test=samples.take(held))
+            found.append(Fold(_on(whole, part), people[held]))
+    return found
+
+
+def _on(federation: Federation, data: Dataset) -> Federation:
+    """On other data, which names its own clients."""
     given = federation.partition
     partition = Noise(given.sigma, ById()) if isinstance(given, Noise) else ById()
-    return dataclasses.replace(federation, data=part, partition=partition)
+    return dataclasses.replace(federation, data=data, partition=partition)

@@ -34,8 +34,12 @@ class AnyJob:
     # A subclass's code is part of its records' key, unless it vouches for `specification` alone.
     pinned: ClassVar[bool] = False
 
+    def resolved_recipe(self) -> Recipe:
+        return self.federation.resolve(self.recipe)
+
     def specification(self) -> keys.Specification:
-        return keys.specification(self.federation, self.algorithm, self.recipe, self.seed)
+        recipe = self.resolved_recipe()
+        return keys.specification(self.federation, self.algorithm, recipe, self.seed)
 
     def simulation(self, resources: Resources) -> Simulation:
         return Simulation(self.federation, self.algorithm, self.recipe, self.seed, resources)

@@ -32,8 +32,8 @@ class Task:
                 read[id(data)] = sources.load_once(data, seed, read)
             self.data_digest = read[id(data)].digest
             federation = job.federation.reread(read[id(data)])
-        resolved = federation.resolve(job.recipe)
-        self.job = dataclasses.replace(job.on(federation), recipe=resolved)
+        placed = job.on(federation)
+        self.job = dataclasses.replace(placed, recipe=placed.resolved_recipe())
         self.specification = self.fresh_job().whole_specification()
         self.key = digest(self.specification)
         self.folder = folder

@@ -220,3 +220,21 @@ def test_a_private_algorithm_is_never_chosen_by_validation_data(trained_rounds):
     [setting] = fl.compare(DIGITS, [private], recipe, seeds=2)["setting"]
     assert setting == "noise=2, untuned since it is private"
     assert trained_rounds == [1, 2, 1, 2]
+
+
+def test_on_a_table_it_starts_from_the_default_and_weighs_the_line_and_the_offsets(tmp_path):
+    rng = np.random.default_rng(0)
+    x, sites = rng.normal(size=(900, 3)), np.arange(900) % 3
+    y = x[:, 0] * x[:, 1] + sites - 1 > 0  # it needs both the network and the offsets
+    table = fl.Federation(fl.Dataset(x, y, x[:9], y[:9], clients=sites))
+    found = fl.search(table, budget=3)
+    assert found.trials["model"].tolist()[0] == "ensemble"
+    assert set(found.trials["model"]) == {"ensemble", "linear", "ensemble:offsets=false"}
+    assert found.verdict.startswith("Keep your settings: fedadam at learning rate 0.2.")
+    default = fl.train(table)
+    assert (found.algorithm, found.recipe) == (default.algorithm, default.recipe)
+    assert found.trials["score"][0] == pytest.approx(np.mean(default.out_of_fold.argmax(1) == y))
+    assert len(fl.plots.trials(found).axes[0].lines) == found.cost == 3
+    named = fl.search(table, fl.Recipe("linear", rounds=3), budget=3)
+    assert set(named.trials["model"]) == {"linear"}
+    assert not list(tmp_path.rglob("*.checkpoint"))
