@@ -44,10 +44,9 @@ class Measured(fl.Job):
     def work(self, simulation, path, result, progress):
         result[NAME_FIELD] = name_of(self)
         super().work(simulation, path, result, progress)
-        model = trained_model(simulation)
         train, test = rows_of(self)
-        found = model.predict_proba(test)
-        result["measures"] = yardsticks.measures(train, test, found, model.predict(test))
+        found = trained_model(simulation).predict_proba(test)
+        result["measures"] = yardsticks.measures(train, test, found)
 
 
 class Fingerprinted(fl.FingerprintJob):

@@ -62,16 +62,15 @@ def each_site_alone(train, test):
     return found
 
 
-def measures(train, test, found, answers=None):
+def measures(train, test, found):
     """Score, AUC and AUC within a site, in points, and log loss, from the probabilities `found`.
 
-    The score is fedlib's default metric. Unless a model gives its own `answers`, it is taken to
-    decide as fedlib does: by probability over prior, where the metric is balanced accuracy.
+    The score is fedlib's default metric. Where that is balanced accuracy, every model chooses a
+    class by probability over prior, so that none gains by its way of deciding.
     """
     classes, y_train, counts = np.unique(train["label"], return_inverse=True, return_counts=True)
     is_balanced = default_metric(y_train) == "balanced_accuracy"
-    if answers is None:
-        answers = classes[(found / counts if is_balanced else found).argmax(1)]
+    answers = classes[(found / counts if is_balanced else found).argmax(1)]
     score = metrics.balanced_accuracy_score if is_balanced else metrics.accuracy_score
     y = classes.searchsorted(test["label"])
     sites = [rows for rows in test.groupby("client").indices.values() if len(set(y[rows])) > 1]
