@@ -1,15 +1,21 @@
 """Choosing clients, logging, and counting what is sent."""
 
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector as flat
 
 import fedlib as fl
 from fedlib.engine.networks import initial_model
 from fedlib.engine.rounds import train_round
 from fedlib.engine.simulation import Resources, Simulation
 
-from support import assert_same_model, blobs, small_recipe
+from support import assert_same_model, blobs, plain_loop, small_recipe, smooth
 
 FEDERATION, RECIPE = blobs(), small_recipe(participation=0.5)
 WEIGHTS, BUFFERS, NORM, HEAD = 631, 8, 16, 27  # values in the model, and in two of its layers
@@ -141,3 +147,48 @@ def test_a_hook_can_train_a_second_model(replay, device):
 
     run = fl.train(FEDERATION, Again(), RECIPE, replay=replay, device=device)
     assert_same_model(run.model, fl.train(FEDERATION, "fedavg", RECIPE, device=device).model)
+
+
+@pytest.fixture(scope="module")
+def examples():
+    """The classes of docs/algorithms.md."""
+    page = (Path(__file__).parents[2] / "docs/algorithms.md").read_text(encoding="utf-8")
+    scope = {"__name__": "__main__"}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(re.sub(r"(?m)^.*fl\.train\(.*", "", code), scope)
+    return scope
+
+
+def test_the_docs_ditto_shares_fedavgs_model_and_pulls_each_clients_to_it(examples):
+    recipe = small_recipe(model=smooth, participation=0.75, clip_norm=None)
+    shared = [initial_model(recipe, FEDERATION.dataset, 0)]
+    shared += [plain_loop(FEDERATION, replace(recipe, rounds=rounds)) for rounds in (1, 2, 3)]
+
+    def gradient(local, x, y, round_, **_):
+        gap = flat(local.parameters()) - flat(shared[round_ - 1].parameters()).detach()
+        (F.cross_entropy(local(x), y) + 2 * gap.square().sum() / 2).backward()
+
+    run = fl.train(FEDERATION, examples["Ditto"](2), recipe)
+    assert_same_model(run.model, shared[-1])
+    personal = plain_loop(FEDERATION, recipe, gradient=gradient, own=lambda _: True)
+    for client, model in enumerate(personal):
+        assert_same_model(run.model.of(client), model)
+
+
+def test_the_docs_fedproto_pulls_features_to_each_classs_mean(examples):
+    recipe, prototypes = small_recipe(model=smooth), []
+    all_x, all_y = FEDERATION.dataset.tensors[:2]
+
+    def gradient(local, x, y, **_):
+        gap = F.mse_loss(local[:-1](x), prototypes[-1][y]) if prototypes else 0
+        (F.cross_entropy(local(x), y) + 2 * gap).backward()
+
+    def after(models):
+        each = [models[i][:-1](all_x[rows]) for i, rows in enumerate(FEDERATION.indices)]
+        features = torch.cat(each).detach()
+        prototypes.append(torch.stack([features[all_y == c].mean(0) for c in range(3)]))
+
+    run = fl.train(FEDERATION, examples["FedProto"](2), recipe)
+    for client, model in enumerate(plain_loop(FEDERATION, recipe, 0, gradient, after, bool)):
+        assert_same_model(run.model.of(client), model)
+    assert run.history["megabytes"].iloc[-1] == pytest.approx(5 * 4 * (3 * 8 + 3) * 4e-6)
