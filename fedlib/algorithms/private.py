@@ -43,14 +43,11 @@ class Private(Wrapper):
 
     def check(self, recipe: Recipe) -> None:
         super().check(recipe)
-        model = recipe.model_name.partition(":")[0]
-        if model in ("ensemble", "linear") and not callable(recipe.model):
+        if recipe.is_folded or recipe.patience is not None:
             raise InputError(
-                f"the model {model!r} takes its start and its stop from the data, without noise; "
-                "for Private name another, such as 'mlp'"
+                "Private cannot stop by validation, as `patience` and the models 'ensemble' and "
+                "'linear' do, since that has no noise; name another model, such as 'mlp'"
             )
-        if getattr(recipe, "patience", None) is not None:
-            raise InputError("Private cannot stop by validation, which has no noise; drop patience")
         if not importlib.util.find_spec("dp_accounting"):
             raise InputError("Private needs an accountant: pip install 'fedlib[privacy]'")
 

@@ -168,7 +168,7 @@ class ClientHalf:
         twin = copy.copy(client)
         twin.state = copy.deepcopy(client.state)
         self.algorithm.finish(client, trained.model, server)
-        weights = client.start.weights.lerp(trained.model.weights, self.forgers[client.index])
+        weights = server.weights.lerp(trained.model.weights, self.forgers[client.index])
         loss = trained.loss + 0 * weights.sum()
         forged = trained._replace(model=trained.model._replace(weights=weights), loss=loss)
         return self._upload(twin, forged, server)

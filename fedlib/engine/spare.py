@@ -11,6 +11,7 @@ from fedlib.algorithms.context import Client, Snapshot, Terms
 from fedlib.engine.plan import Setup
 from fedlib.engine.randomness import Draw, random_stream
 from fedlib.engine.step import Trained, Worker
+from fedlib.errors import InputError
 
 
 class Spare(Worker):
@@ -30,6 +31,11 @@ class Spare(Worker):
         return found[0].model
 
     def one_pass(self, client: Client) -> Iterator[tuple[Tensor, Tensor]]:
+        if self.recipe.is_folded:
+            raise InputError(
+                "client.batches() passes once over the samples, and this model's members each draw "
+                "their own; name another model, such as 'mlp'"
+            )
         rng = random_stream(self.seed, Draw.BATCHES, client.round, client.index)
         table, sizes = self.feed.draw(rng, client.index, len(self.feed.epoch(client.index)))
         for batch in self.feed.to_device(table).split_with_sizes(sizes):

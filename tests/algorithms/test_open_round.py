@@ -121,6 +121,8 @@ def test_a_hook_can_pass_over_the_clients_samples(device):
     run = fl.train(FEDERATION, Passing(), small_recipe(rounds=1), device=device)
     alone = fl.train(FEDERATION, fl.Alone(), small_recipe(rounds=1), device=device)
     assert_same_model(run.model, fl.train(FEDERATION, "fedavg", run.recipe, device=device).model)
+    with pytest.raises(fl.InputError, match="name another model"):
+        fl.train(blobs(shape=(4,)), Passing(), device=device)
     for client, rows in enumerate(FEDERATION.indices):
         x, y, logits = seen[client]
         own_x, own_y = (tensor[rows] for tensor in FEDERATION.dataset.tensors[:2])

@@ -415,3 +415,11 @@ def test_a_fifth_of_the_clients_ruin_the_mean_and_not_the_median():
     usual = fl.train(clean, fl.FedAvg(), recipe).score
     assert usual - fl.train(attacked, fl.FedAvg(), recipe).score > 0.2
     assert usual - fl.train(attacked, fl.Robust(), recipe).score < 0.05
+
+
+@pytest.mark.parametrize(
+    "recipe", [fl.Recipe("ensemble"), fl.Recipe("linear", 5), fl.Recipe("mlp", patience=3)], ids=str
+)
+def test_private_refuses_whatever_stops_by_validation(recipe):
+    with pytest.raises(fl.InputError, match="name another model, such as 'mlp'"):
+        fl.Private().check(recipe)
