@@ -168,7 +168,9 @@ def _with_target(
     target = target or TARGET_SHARE * best / 100
     rounds = []
     for own in runs.values():
-        reached = np.flatnonzero(_by_round(own, metric).ffill(axis=1).mean(skipna=False) >= target)
+        curves = _by_round(own, metric)
+        curves.update(curves[own["status"] == "done"].ffill(axis=1))  # it may have stopped early
+        reached = np.flatnonzero(curves.mean(skipna=False) >= target)
         rounds.append(reached[0] + 1 if len(reached) else math.nan)
     columns = {"best": rivals & (table["mean"] == best), "target": 100 * target}
     return table.assign(**columns, **{"rounds to target": rounds})

@@ -131,11 +131,13 @@ def _for_tables(
     models = []
     if "model" not in recipe.given:
         models = ["linear", "ensemble:offsets=false"] if federation.names_clients else ["linear"]
+    # The default's rate is already tuned, but only for the default's other settings.
+    rates = RATES[:3] if recipe.given.keys() - {"metric"} else ()
     return [
         own,
         *rivals,
         *(replace(own, model=model) for model in models),
-        *map(own.scaled, RATES[:3]),
+        *map(own.scaled, rates),
         *(variant for rival in rivals for variant in rival.variants()),
     ]
 

@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -170,7 +170,9 @@ class Trials:
         if error in (None, Diverged):
             for trial, fold in itertools.product(self.curves, self.folds):
                 name = f"{self._job(trial, fold, 1).checkpoint_key('')}.checkpoint"
-                (self.folder / ".partial" / name).unlink(missing_ok=True)
+                for folder in (self.folder / ".partial", cache_folder() / "checkpoints"):
+                    with suppress(OSError):  # the second is an executor's, if it ran here
+                        (folder / name).unlink()
         self._temporary.close()
 
     def sweep(self, listed: Sequence[jobs.AnyJob]) -> pd.DataFrame:
@@ -199,8 +201,9 @@ class Trials:
             self._note(trial, [next(records) for _ in folds], is_final)
         if len(self.diverged) == len(self.curves):
             raise Diverged(next(iter(self.diverged.values())))
-        sign = -1 if self.recipe.is_folded else 1  # its curve is a loss
-        return [None if t in self.diverged else [sign * v for v in self.curves[t]] for t in trials]
+        if self.recipe.is_folded:  # it keeps its best round, and is judged by that alone
+            return [[-self.finished[t].loss] if t in self.finished else None for t in trials]
+        return [None if trial in self.diverged else self.curves[trial] for trial in trials]
 
     def _note(self, trial: Trial, records: list[jobs.Record], is_final: bool) -> None:
         column = COLUMN if self.recipe.is_folded else self.recipe.metric

@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -110,6 +111,13 @@ def test_an_interrupted_search_goes_on_to_the_same_answer(trained_rounds, tmp_pa
         fl.search(DIGITS, SLOW)
     assert fl.search(DIGITS, SLOW).trials.equals(expected.trials)
     assert len(trained_rounds) < 2 * total + 20
+    assert not list(tmp_path.rglob("*.checkpoint"))
+
+
+def test_a_search_on_an_executor_leaves_no_checkpoints(tmp_path):
+    with ThreadPoolExecutor(1) as executor:
+        found = fl.search(DIGITS, replace(SLOW, rounds=9), budget=3, executor=executor)
+    assert found.trials["rounds"].min() < 9
     assert not list(tmp_path.rglob("*.checkpoint"))
 
 
