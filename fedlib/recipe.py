@@ -3,6 +3,7 @@
 The command line makes its options from `Recipe`, so importing this file must not import torch.
 """
 
+import copy
 import dataclasses
 import math
 import re
@@ -27,6 +28,9 @@ USUAL_RATES = {"sgd": 0.05, "adam": 0.001, "adamw": 0.001}
 
 class Default:
     """Marks a setting that nobody gave. The mark survives `dataclasses.replace` and pickling."""
+
+    def __deepcopy__(self, memo: dict) -> object:
+        return plain(self)  # so that `dataclasses.asdict` gives plain values
 
 
 class DefaultInt(Default, int): ...
@@ -87,6 +91,13 @@ class Recipe:
 
     def __post_init__(self) -> None:
         settings = vars(self)  # the class is frozen to all but itself
+        # `replace` passes on every setting. A call that leaves some out has given the others.
+        left_out = [name for name, value in settings.items() if value is getattr(Recipe, name)]
+        is_new = any(isinstance(settings[name], Default) for name in left_out)
+        for name, value in settings.items():
+            if isinstance(value, Default):
+                given = is_new and name not in left_out
+                settings[name] = plain(value) if given else default(plain(value))
         for name, value in self.given.items():
             if isinstance(value, np.generic):
                 settings[name] = value.item()
@@ -138,7 +149,7 @@ class Recipe:
         """With what suits a federation for the settings that were not given, or are "auto"."""
         chosen: dict[str, Any] = {"model": default(model), "metric": default(metric)}
         given = {k: v for k, v in self.given.items() if not (k in chosen and v == "auto")}
-        recipe = Recipe(**chosen | given)
+        recipe = dataclasses.replace(Recipe(), **chosen | given)
         if not recipe.is_folded:
             if recipe.patience:
                 raise InputError(f"patience is a setting of {' and '.join(FOLDED)}")
@@ -146,7 +157,9 @@ class Recipe:
         if recipe.augment:
             raise InputError(f"{recipe.model_name} is for tables, and cannot be augmented")
         suited = _for_tables(recipe, samples / clients)
-        return Recipe(**chosen | {name: default(v) for name, v in suited.items()} | given)
+        return dataclasses.replace(
+            recipe, **{k: default(v) for k, v in suited.items() if k not in given}
+        )
 
     @property
     def is_folded(self) -> bool:
@@ -178,6 +191,9 @@ class Recipe:
         """Every setting as a plain value, the model by name."""
         values = {name: plain(value) for name, value in vars(self).items()}
         return values | {"model": self.model_name}
+
+    def __deepcopy__(self, memo: dict) -> "Recipe":
+        return dataclasses.replace(self, **copy.deepcopy(self.given, memo))
 
     def __repr__(self) -> str:
         shown = {name: repr(value) for name, value in self.given.items()}

@@ -1,6 +1,7 @@
 """Whether an algorithm or a layer runs a user's own code, and whether anyone vouches for it."""
 
 import difflib
+import inspect
 from collections.abc import Iterator
 
 from fedlib.algorithms.base import CLIENT_HOOKS, HOOKS, FedAvg, Wrapper, overrides, parts_of
@@ -18,7 +19,7 @@ def _methods(kind: type) -> dict[str, object]:
     return {
         name: member
         for name, member in vars(kind).items()
-        if callable(member) or isinstance(member, property | classmethod)
+        if callable(member) or hasattr(member, "__get__") and not inspect.ismemberdescriptor(member)
         if name == "__call__" or not (name.startswith("__") or name in NO_PART_OF_TRAINING)
     }
 

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
+from types import MappingProxyType
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +102,7 @@ class ClientHalf:
             weights=broadcast.weights,
             buffers=broadcast.buffers,
             counters=broadcast.counters,
-            state=broadcast.state,
+            state=cast(Tensors, MappingProxyType(broadcast.state)),  # a change would be lost
             logged=None,
         )
 

@@ -1,12 +1,12 @@
 """The model of round 0: built, checked on a few samples, and asked what it reads."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fedlib import ensemble
 from fedlib.data.dataset import Dataset
@@ -14,6 +14,7 @@ from fedlib.data.preparation import to_pixels
 from fedlib.engine import hardware
 from fedlib.engine.fast.convolutions import SafeConvolutions
 from fedlib.engine.randomness import Draw, Generators, derived_seed
+from fedlib.engine.replica import copy_of
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 from fedlib.models import Network
@@ -35,12 +36,14 @@ def initial_model(recipe: Recipe, data: Dataset, seed: int) -> nn.Module:
             return built
         model = own_model(network, data.classes)
         try:
-            model = copy.deepcopy(model).cpu().float()
+            original, model = model, copy_of(model).cpu()
         except Exception as error:
             message = f"the model cannot be copied, as each client needs: {error}"
             raise InputError(message) from error
+        if any(parameter.is_complex() for parameter in model.parameters()):
+            raise InputError("the model has complex parameters; keep them as pairs of real ones")
         held = _held_in_eval(model)
-        _check_logits(model.eval(), data)
+        _check_own_weights(_checked_logits(model.float().eval(), data), original)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("the model has no parameter to train")
     model.train()
@@ -85,7 +88,7 @@ def inputs_of(recipe: Recipe, model: nn.Module, data: Dataset) -> tuple[bool, Te
         return False, None
     x = data.tensors[0][:: 1 + len(data.y_train) // 1000]
     whole = ((x % 1 == 0) & (x >= 0)).all(0, keepdim=True)
-    model = copy.deepcopy(model).eval()
+    model = copy_of(model).eval()
     with Generators():
         if x.dtype == torch.int64 and run_on(model, x[:2])[1]:
             return True, None
@@ -93,7 +96,7 @@ def inputs_of(recipe: Recipe, model: nn.Module, data: Dataset) -> tuple[bool, Te
             return False, None
         # No gradient flows back to a value that is used as an index.
         flags = torch.randint(2, (8, *data.shape)).float().minimum(x.amax(0).abs().ceil())
-        logits = logits_in(run_on(model, flags.requires_grad_())[0], data.classes)
+        logits = logits_in(run_on(model, flags.requires_grad_().clone())[0], data.classes)
         if not logits.requires_grad:
             return False, None
         with SafeConvolutions():
@@ -117,7 +120,7 @@ def normalises(model: nn.Module) -> bool:
 
 def layers_as_called(model: nn.Module, data: Dataset) -> dict[str, nn.Module]:
     """The layers that hold tensors of their own. Those that are never called come first."""
-    twin = copy.deepcopy(model).eval()
+    twin = copy_of(model).eval()
     calls: list[nn.Module] = []
     for layer in twin.modules():
         layer.register_forward_pre_hook(lambda layer, _: calls.append(layer))
@@ -174,7 +177,19 @@ def _parts_of(output: Any) -> list[Tensor]:
     return [part for part in output if isinstance(part, Tensor)]
 
 
-def _check_logits(model: nn.Module, data: Dataset) -> None:
+def _check_own_weights(logits: Tensor, original: nn.Module) -> None:
+    theirs = [p for p in original.parameters() if p.requires_grad and not is_lazy(p)]
+    if theirs and logits.requires_grad:
+        with SafeConvolutions():
+            gradients = torch.autograd.grad(logits.sum(), theirs, allow_unused=True)
+        if any(gradient is not None for gradient in gradients):
+            raise InputError(
+                "a copy of the model still uses the original's layers, which would never train; "
+                "call them from a method, and not from a lambda or a global"
+            )
+
+
+def _checked_logits(model: nn.Module, data: Dataset) -> Tensor:
     try:  # this also gives lazy layers their shapes
         output = run_on(model, data.tensors[0][[0, -1]])[0]
     except Exception as error:
@@ -195,6 +210,7 @@ def _check_logits(model: nn.Module, data: Dataset) -> None:
         for name, value in vars(layer).items():
             if isinstance(value, Tensor) and value.grad_fn is not None:
                 vars(layer)[name] = value.detach()
+    return logits
 
 
 def _are_probabilities(output: Tensor) -> bool:

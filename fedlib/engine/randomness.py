@@ -1,5 +1,6 @@
 """Every draw follows from the seed, whatever the order in which clients train."""
 
+import pickle
 import random
 import threading
 from enum import IntEnum
@@ -59,14 +60,14 @@ class Generators:
         self.on_cpu.manual_seed(seed)
         if self.host:
             self.python = random.Random(seed).getstate()
-            self.numpy: np.random.BitGenerator = np.random.PCG64(seed)
+            self.numpy: np.random.BitGenerator = np.random.MT19937(seed)
 
     def host_state(self) -> object:
         """It changes with any draw that a recording of the device's operators would miss."""
         if not self.host:
             return None
         on_cpu = self.on_cpu is not self.on_device and self.on_cpu.get_state().tolist()
-        return on_cpu, self.python, self.numpy.state
+        return on_cpu, self.python, pickle.dumps(self.numpy.state)
 
     def __enter__(self) -> None:
         GLOBAL_GENERATORS.acquire()

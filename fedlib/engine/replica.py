@@ -1,17 +1,26 @@
 """A copy of a model whose trainable parameters are views of one flat vector."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from fedlib.algorithms.context import Snapshot, Tensors
-from fedlib.engine.fast.internals import copy_each
+from fedlib.engine.fast.internals import copy_each, gradient_hooks
 from fedlib.errors import InputError
 
-MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """deepcopy alone would refuse a tensor that pruning computed, and drop parameters' hooks."""
+    held = (value for layer in model.modules() for value in vars(layer).values())
+    computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.grad_fn}
+    twin = copy.deepcopy(model, computed)  # it takes what is given here as already copied
+    for original, parameter in zip(model.parameters(), twin.parameters(), strict=True):
+        for register, hook in gradient_hooks(original):
+            getattr(parameter, register)(hook)
+    return twin
 
 
 def slices_of(named: Mapping[str, Tensor]) -> dict[str, slice]:
@@ -27,7 +36,7 @@ class Replica:
     """With `packed`, convolutions' weights lie channels-last in `weights`. Snapshots never do."""
 
     def __init__(self, model: nn.Module, device: torch.device, packed: bool = False) -> None:
-        self.model = copy.deepcopy(model).to(device).float()
+        self.model = copy_of(model).to(device).float()
         self.named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.parameters = list(self.named.values())
         self.packed = packed and any(parameter.ndim == 4 for parameter in self.parameters)
@@ -45,6 +54,10 @@ class Replica:
     def weights(self) -> Tensor:
         self.gather()
         return self._weights
+
+    @weights.setter
+    def weights(self, values: Tensor) -> None:
+        self.weights.copy_(values)
 
     def gather(self) -> None:
         """Bring back the tensors that the model has moved. Only a user's own code moves any."""
@@ -118,55 +131,6 @@ class Replica:
         for parameter in model.parameters():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         return model
-
-
-class WatchfulReplica(Replica):
-    """For users' code, which may move tensors, as `weight.data = …` does, and keep attributes."""
-
-    def __init__(self, model: nn.Module, device: torch.device, packed: bool = False) -> None:
-        super().__init__(model, device, packed)
-        tensors = self.named | self._buffers
-        self._homes = []
-        for path, tensor in tensors.items():
-            layer, _, name = path.rpartition(".")
-            self._homes.append((self.model.get_submodule(layer), name, tensor, tensor.detach()))
-        parts = (*self.model.modules(), *self.model.parameters(), *self.model.buffers())
-        self._parts = {id(part): part for part in parts}
-        self._attributes = self._copied(map(_attributes, self.model.modules()))
-
-    @torch.no_grad()
-    def gather(self) -> None:
-        for layer, name, tensor, home in self._homes:
-            now = getattr(layer, name)
-            if now is tensor and now.data_ptr() == home.data_ptr():
-                continue
-            replaced = now is not tensor and isinstance(tensor, nn.Parameter)
-            if replaced or getattr(now, "shape", None) != home.shape:
-                raise InputError(
-                    f"{type(layer).__name__}.{name} was replaced or resized in training, so it "
-                    "cannot be averaged; change its values only"
-                )
-            tensor.data = home.copy_(now)
-            setattr(layer, name, tensor)
-
-    def load(self, snapshot: Snapshot, counters: list[Tensor] | None = None) -> None:
-        """As a fresh copy of the model would be: no client sees what another left in it."""
-        super().load(snapshot, counters)
-        self._training = None
-        for parameter in self.parameters:
-            parameter.requires_grad_()
-        for (layer, _), fresh in zip(self._modes, self._copied(self._attributes), strict=True):
-            for name in _attributes(layer):
-                del vars(layer)[name]
-            vars(layer).update(fresh)
-
-    def _copied(self, attributes: Iterable[dict[str, object]]) -> list[dict[str, object]]:
-        # deepcopy takes what its memo holds as already copied.
-        return copy.deepcopy(list(attributes), dict(self._parts))
-
-
-def _attributes(layer: nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(layer).items() if name not in MODULE_FIELDS}
 
 
 def check_flat(hook: str, value: object, like: Tensor) -> Tensor:

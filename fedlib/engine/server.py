@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlib.algorithms.authorship import read_by_clients
+from fedlib.algorithms.authorship import is_built_in, read_by_clients
 from fedlib.algorithms.base import FedAvg, overrides, weighted_mean
 from fedlib.algorithms.context import Server, Snapshot, Tensors, Upload
 from fedlib.engine.personal import Personal
@@ -64,6 +64,7 @@ class ServerHalf:
         self.sizes = sizes
         self.personal = personal
         self.seed = seed
+        self.has_own_code = not is_built_in(algorithm)
         self.cohort: list[int] = []
         self.bytes_sent = 0  # in this round, down and up
         own = personal.take(server.snapshot, server.counters) if personal else {}
@@ -192,7 +193,7 @@ class ServerHalf:
 
     def _generators(self, purpose: Draw) -> Generators:
         seed = derived_seed(self.seed, purpose, self.server.round)
-        return Generators(self.server.weights.device, seed)
+        return Generators(self.server.weights.device, seed, self.has_own_code)
 
 
 def _bytes_in(values: Iterable[Tensor]) -> int:

@@ -108,10 +108,12 @@ class Simulation:
 
     def cores_for(self, share: float) -> int:
         """How many of a CPU's cores a client gets, with this share of the round's work."""
-        if not self.resources.spread or self.needs.is_small:
-            return 1
         cores = hardware.most_lanes(self.device)
-        return cores if self.plan.as_written else max(1, int(cores * share + 0.25))
+        if self.needs.is_small:
+            return 1
+        if self.plan.as_written:  # it is the only one at work
+            return min(cores, self.resources.lanes or cores)
+        return max(1, int(cores * share + 0.25)) if self.resources.spread else 1
 
     @cached_property
     def x_test(self) -> Tensor:

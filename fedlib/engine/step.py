@@ -24,7 +24,8 @@ from fedlib.engine.randomness import (
     derived_seed,
     random_stream,
 )
-from fedlib.engine.replica import Replica, WatchfulReplica, check_flat, slices_of
+from fedlib.engine.replica import Replica, check_flat, slices_of
+from fedlib.engine.watchful import WatchfulReplica
 
 Result = TypeVar("Result")
 # Work that pauses after each step, so that one thread can drive many workers on a GPU.
@@ -106,7 +107,7 @@ class Worker:
                 self.frozen[name] = self._new_replica()
             self.frozen[name].load(term)
             return self.frozen[name].model.eval().requires_grad_(False)
-        if term is None or isinstance(term, slice | str):
+        if term is None or isinstance(term, slice | str) or self.plan.as_written and callable(term):
             return term
         return self.own_copy(name, torch.as_tensor(term))
 
@@ -125,6 +126,8 @@ class Worker:
         unused = set(range(len(self.spans)))
 
         def backward() -> Tensor:
+            for parameter in self.replica.parameters:
+                parameter.grad = None
             with self.seeded, self.autocast():
                 loss = self._loss_of(x, y)
             flat, reached = self._gradient_of(loss, len(losses))
@@ -174,9 +177,12 @@ class Worker:
             self.gradients.append((flat, self.replica.views(flat)))
         flat, views = self.gradients[call]
         parameters = self.replica.parameters
-        live = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
-        found = torch.autograd.grad(loss, [parameters[place] for place in live], allow_unused=True)
-        parts = {place: part for place, part in zip(live, found, strict=True) if part is not None}
+        if self.plan.own_code:  # which may read `.grad`, or call backward() itself
+            loss.backward()
+            found = tuple(parameter.grad for parameter in parameters)
+        else:
+            found = torch.autograd.grad(loss, parameters, allow_unused=True)
+        parts = {place: part for place, part in enumerate(found) if part is not None}
         with torch.no_grad():
             if len(parts) < len(views):
                 flat.zero_()
@@ -233,8 +239,9 @@ class Worker:
         """Free whatever must not wait for the garbage collector."""
 
     def _new_replica(self) -> Replica:
-        kind = WatchfulReplica if self.plan.own_code else Replica
-        replica = kind(self.template, self.device, self.plan.packed)
+        if not self.plan.own_code:
+            return Replica(self.template, self.device, self.plan.packed)
+        replica = WatchfulReplica(self.template, self.device, self.plan.packed, self.plan.captured)
         if self.unwraps or self.plan.own_step and not self.plan.wrapped:
             self._give_logits(replica.model)
         return replica

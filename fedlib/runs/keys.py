@@ -1,12 +1,10 @@
 """The names under which a run's record and its checkpoints are found."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from fedlib.algorithms import FedAvg, FedPer
@@ -18,7 +16,9 @@ from fedlib.data.dataset import Dataset
 from fedlib.data.federation import Federation
 from fedlib.engine import REVISION, hardware, networks
 from fedlib.engine.fast.convolutions import SafeConvolutions
+from fedlib.engine.fast.internals import gradient_hooks
 from fedlib.engine.randomness import Generators
+from fedlib.engine.replica import copy_of
 from fedlib.engine.simulation import keeps_offsets
 from fedlib.models import Network
 from fedlib.recipe import Recipe
@@ -55,6 +55,8 @@ def specification(
         whole["hooks"] = 3
     if isinstance(model, nn.Module) and _needs_plain_steps(model, federation.dataset):
         whole["layers"] = 2
+    if isinstance(model, nn.Module) and any(map(gradient_hooks, model.parameters())):
+        whole["gradient hooks"] = describe(list(map(gradient_hooks, model.parameters())))
     if isinstance(algorithm, FedPer) and _keeps_a_norm(algorithm, model, federation):
         whole["personal"] = 2
     return whole
@@ -91,16 +93,16 @@ def _needs_plain_steps(model: nn.Module, data: Dataset) -> bool:
     if pads or networks.normalises(model):
         return True
     with hardware.engine_settings(), Generators():
-        twin = copy.deepcopy(model)
+        twin = copy_of(model)
         trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
         homes = [parameter.detach() for parameter in trained]
         logits = networks.logits_in(
             networks.run_on(twin, data.tensors[0][[0, -1]])[0], data.classes
         )
         with SafeConvolutions():
-            gradients = torch.autograd.grad(logits.sum(), trained, allow_unused=True)
+            logits.sum().backward()
     moved = any(p.data_ptr() != home.data_ptr() for p, home in zip(trained, homes, strict=True))
-    return moved or any(gradient is None for gradient in gradients)
+    return moved or any(parameter.grad is None for parameter in trained)
 
 
 def _keeps_a_norm(algorithm: FedPer, model: nn.Module | Network, federation: Federation) -> bool:

@@ -121,7 +121,13 @@ def _known(module: str) -> bool:
 def _installed(module: str) -> str | None:
     """A digest of an installed package's source files: too many to follow, name by name."""
     file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None)
-    return _sources(Path(file)) if file and "site-packages" in Path(file).parts else None
+    return _sources(Path(file)) if file and _is_installed(Path(file)) else None
+
+
+@functools.cache
+def _is_installed(file: Path) -> bool:
+    folder = file.parents[1] if file.stem == "__init__" else file.parent
+    return "site-packages" in file.parts or any(folder.glob("*.dist-info"))
 
 
 @functools.cache

@@ -164,5 +164,7 @@ def perform(
     }
     if simulation.has_started:
         result["precision"] = "bfloat16" if simulation.plan.mixed else "float32"
+        if using.replay and simulation.plan.own_code:
+            result["vouched"] = True
     unfinished = isinstance(job, Job) and job.last_round < job.recipe.rounds
     return result, None if using.keep_checkpoint or unfinished else path

@@ -65,7 +65,7 @@ def sweep(
             outcomes[key] = _failure(job, error, strict)
             continue
         rows.append((task.job, task.key))
-        outcomes[task.key] = task.recorded() or task.unrecorded(SKIPPED)
+        outcomes[task.key] = task.recorded(replay) or task.unrecorded(SKIPPED)
         if outcomes[task.key]["status"] == "skipped":
             todo[task.key] = task
     read.clear()
@@ -110,7 +110,7 @@ def _fill(pool: Pool, waiting: list[Task]) -> Iterator[tuple[str, Record]]:
         if (pool.hands_back and task.handed_back) or (pool.is_local and not task.lock()):
             continue
         waiting.remove(task)
-        if pool.is_local and (record := task.recorded()):
+        if pool.is_local and (record := task.recorded(pool.resources.replay)):
             task.unlock()
             yield task.key, record
             continue

@@ -48,12 +48,13 @@ class Task:
         held = None if sources.is_built_in(federation.data) else federation.source
         return self.job.on(federation.reread(held))
 
-    def recorded(self) -> Record | None:
+    def recorded(self, replay: bool | None) -> Record | None:
+        """One that rests on a promise of `replay=True` is served only under that promise."""
         if self.fresh:
             return None
         same = keys.synonyms(self.specification, self.job.federation)
         found = (records.find(self.folder, digest(whole), self.data_digest) for whole in same)
-        return next(filter(None, found), None)
+        return next((r for r in found if r and (replay or not r.get("vouched"))), None)
 
     def unrecorded(self, result: Record) -> Record:
         return {"specification": self.specification} | result

@@ -2,12 +2,14 @@
 
 import random
 from dataclasses import dataclass
+from functools import partialmethod
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torchvision import transforms
 from torchvision.transforms import v2
@@ -126,6 +128,79 @@ def test_a_loss_may_freeze_layers_as_it_goes():
     check(with_loss(loss), weight_decay=0.1)
 
 
+def test_gradients_go_where_a_plain_loop_puts_them():
+    def two_views(model, x, y):
+        F.cross_entropy(model(x / 2), y).backward()
+        return F.cross_entropy(model(x), y)
+
+    class Peeking(fl.FedAvg):
+        def gradient(self, replica, backward):
+            backward()
+            return torch.cat([p.grad.flatten() for p in replica.model.parameters()])
+
+    check(with_loss(two_views))
+    check(Peeking())
+
+
+def test_a_hook_that_is_no_plain_function_is_still_a_users():
+    def weighted(self, model, x, y, terms, weight):
+        return F.cross_entropy(model(x), y, torch.tensor([1.0, weight, 3]))
+
+    check(type("Partial", (fl.FedAvg,), {"loss": partialmethod(weighted, weight=19)})())
+
+
+@pytest.mark.parametrize("replay", [None, True])
+def test_pruning_and_gradient_hooks_hold(replay):
+    model = smooth(3)
+    prune.l1_unstructured(model[1], "weight", 0.5)
+    model[3].weight.register_hook(torch.zeros_like)
+    run = fl.train(FEDERATION, "fedavg", small_recipe(model=model, weight_decay=0), replay=replay)
+    run.predict(FEDERATION.dataset.x_test)
+    assert (run.model[-1][1].weight == 0).float().mean() == 0.5
+    assert run.model[-1][3].weight.allclose(model[3].weight)
+
+
+def test_numpys_seed_means_what_it_does_outside():
+    seen = []
+
+    def loss(model, x, y):
+        np.random.seed(0)  # noqa: NPY002
+        seen.append(np.random.randn())  # noqa: NPY002
+        return F.cross_entropy(model(x), y)
+
+    fl.train(FEDERATION, with_loss(loss), small_recipe(rounds=1))
+    assert set(seen) == {np.random.RandomState(0).randn()}
+
+
+class Closing(Net):
+    def __init__(self, classes):
+        super().__init__(classes)
+        self.between = lambda hidden: self.spare(hidden)
+
+
+class Averaging(Net):
+    def __init__(self, classes):
+        super().__init__(classes)
+        self.spare.requires_grad_(False)
+
+    def between(self, hidden):
+        self.spare.bias.data.lerp_(hidden.detach().mean(0), 0.1 * self.training)
+        return self.spare(hidden)
+
+
+@pytest.mark.parametrize(("model", "cause"), [(Closing, "lambda"), (Averaging, "spare.bias")])
+def test_what_could_not_train_as_written_is_refused(model, cause):
+    with pytest.raises(fl.InputError, match=cause):
+        fl.train(FEDERATION, "fedavg", small_recipe(model=model))
+
+
+def test_a_record_that_rests_on_a_promise_is_served_only_under_it(trained_rounds):
+    job = (FEDERATION, "fedavg", small_recipe(model=Unused, rounds=1))
+    for replay in (True, True, None, True):
+        fl.sweep([job], replay=replay)
+    assert trained_rounds == [1, 1]
+
+
 def test_a_replaced_parameter_is_refused():
     class Replacing(Net):
         def between(self, hidden):
@@ -143,7 +218,7 @@ def test_checkpointed_dropout_has_the_same_gradient(device):
 
     class Checkpointed(Dropping):
         def between(self, hidden):
-            return checkpoint(super().between, hidden, use_reentrant=False)
+            return checkpoint(super().between, hidden, use_reentrant=len(hidden) == 8)
 
     runs = [
         fl.train(FEDERATION, "fedavg", small_recipe(model=m), device="cpu")

@@ -107,6 +107,7 @@ STOCK = {kind.__name__: dense(kind()) for kind in ACTIVATIONS} | {
     "in place": dense(nn.ReLU(inplace=True)),
     "Softmax over the batch": dense(nn.Softmax(0)),
     "Softmax over the batch, from the end": dense(nn.LogSoftmax(-2)),
+    "Softmax2d over the batch": dense(SERIES, nn.Softmax2d()),
     "one layer twice": twice(nn.Linear(8, 8)),
     "frozen": dense(nn.Linear(8, 8).requires_grad_(False)),
     "an unused parameter": with_unused,
@@ -226,7 +227,20 @@ class Rebinding(fl.FedAvg):
         gradient /= terms["steps"]
 
 
-@pytest.mark.parametrize("kind", [Peeking, Masking, Noisy, Rebinding])
+class Mixing(fl.FedAvg):
+    def transform(self, x, terms):
+        return x.lerp(x.flip(0), np.random.beta(0.4, 0.4))  # noqa: NPY002
+
+
+class Reversing(fl.FedAvg):
+    def loss(self, model, x, y, terms):
+        hidden = model[:2](x)
+        if hidden.requires_grad:
+            hidden.register_hook(torch.neg)
+        return F.cross_entropy(model[2:](hidden), y)
+
+
+@pytest.mark.parametrize("kind", [Peeking, Masking, Noisy, Rebinding, Mixing, Reversing])
 def test_vouched_code_that_vmap_refuses_trains_one_client_at_a_time(kind, both, device):
     assert both(kind(), MOSTLY_EQUAL, device, replay=True)[0] == 0
 

@@ -30,10 +30,21 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def hooks_on(layer: nn.Module) -> bool:
-    """Whether calling it runs any hook: its own, or one that was registered for all modules."""
+    """Whether calling it runs any hook: its own, its parameters', or one for all modules."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     everywhere = torch.nn.modules.module
+    if any(gradient_hooks(parameter) for parameter in layer.parameters(recurse=False)):
+        return True
     return any(getattr(layer, kind) or getattr(everywhere, f"_global{kind}") for kind in kinds)
+
+
+def gradient_hooks(parameter: Tensor) -> list[tuple[str, Callable]]:
+    """Each with the name of the method that registered it."""
+    registered = {
+        "register_hook": parameter._backward_hooks,
+        "register_post_accumulate_grad_hook": parameter._post_accumulate_grad_hooks,
+    }
+    return [(way, hook) for way, hooks in registered.items() for hook in (hooks or {}).values()]
 
 
 @contextmanager

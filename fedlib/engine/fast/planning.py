@@ -10,6 +10,7 @@ from fedlib.algorithms.authorship import is_built_in
 from fedlib.algorithms.base import STEP_HOOKS, overrides
 from fedlib.engine import hardware
 from fedlib.engine.fast import trust
+from fedlib.engine.fast.internals import hooks_on
 from fedlib.engine.fast.replay import ReplayingWorker
 from fedlib.engine.fast.stacking import StackingWorker
 from fedlib.engine.fast.streams import Streams
@@ -139,7 +140,8 @@ def _with_stack(setup: Setup, plan: Plan, needs: Needs, wanted: bool | None) -> 
         wanted = _on_cpu(setup) and dense and needs.step <= STACKED_UP_TO
     draws = plan.random and not plan.own_step  # a user's hooks are only presumed to
     has_state = list(setup.model.buffers()) or overrides(setup.algorithm, "gradient")
-    if not wanted or draws or has_state or plan.guarded:
+    hooked = any(map(hooks_on, setup.model.modules()))  # vmap would skip those of gradients
+    if not wanted or draws or has_state or hooked or plan.guarded:
         return plan
     fitting = STACK_BYTES[setup.feed.device.type] // needs.step
     stack = min(max(fitting, LEAST_STACK), MOST_STACK, len(setup.feed.rows))

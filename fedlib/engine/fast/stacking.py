@@ -33,6 +33,7 @@ WORTH_STACKING = 3  # clients in the average step: a stacked step costs about as
 WIDTH_STEP = 8  # padded batches have few widths, so that few steps are recorded
 # vmap refuses what it cannot do, such as a random draw. Then the clients train one by one.
 REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
+REQUIRES_GRAD = Tensor.requires_grad
 
 
 class StackingWorker(ReplayingWorker):
@@ -94,6 +95,8 @@ class StackingWorker(ReplayingWorker):
                 self.normal[row, : own[row] * self.sample_size].normal_(generator=generator)
             width = own.max() + -own.max() % WIDTH_STEP if self.plan.padded else own.max()
             self.replay(self._step_together, batch[:training, :width], kind)
+            if self.unrecordable:
+                raise NotImplementedError("one draw on the host would serve all the clients")
             yield
 
     def _step_together(self, batch: Tensor) -> None:
@@ -107,7 +110,7 @@ class StackingWorker(ReplayingWorker):
         leaves = [view.detach().requires_grad_() for view in self._views(weights)]
         rows = {name: values[:count] for name, values in self.term_rows.items()}
         x, y = x.unflatten(0, (count, size)), y.unflatten(0, (count, size))
-        with self.seeded, self.autocast(), VmapRules(plain_labels=not self.plan.own_step):
+        with self.seeded, self.autocast():
             losses = vmap(self._losses_of_client)(leaves, rows, x, y)
         real = batch[..., -1].float()
         sums = (losses.view(count, -1) * real).sum(1)
@@ -129,6 +132,7 @@ class StackingWorker(ReplayingWorker):
         with ExitStack() as stack:
             stack.enter_context(_with_values(self.replica, weights))
             terms = self._terms_of_client(rows, stack)
+            stack.enter_context(VmapRules(plain_labels=not self.plan.own_step))
             return vmap(loss)(x[:, None], y[:, None]) if self.plan.padded else loss(x, y)
 
     def _correct_client(self, gradient: Tensor, weights: Tensor, rows: Terms) -> Tensor:
@@ -265,6 +269,8 @@ class VmapRules(TorchFunctionMode):
         if function is F.cross_entropy and self.plain_labels:
             picked = args[0].log_softmax(1).gather(1, args[1][:, None])
             return -picked.view(()) if len(picked) == 1 else -picked.mean()
+        if getattr(function, "__self__", None) is REQUIRES_GRAD:
+            raise NotImplementedError("under vmap, no tensor seems to require a gradient")
         if function in (F.embedding, F.embedding_bag):
             options = ("max_norm", "scale_grad_by_freq", "sparse")
             if kwargs.get("padding_idx") is not None or any(map(kwargs.get, options)):

@@ -1,14 +1,14 @@
 """What is known to be safe to replay and to stack. No trial could tell, so nothing is tried."""
 
-import torch
 from torch import nn
 
 from fedlib.algorithms import authorship
-from fedlib.algorithms.base import FedAvg
+from fedlib.algorithms.base import FedAvg, parts_of
+from fedlib.algorithms.personal import BATCH_NORMS
 from fedlib.engine.fast.internals import hooks_on
 
 # These read along an axis that may be the batch's.
-ACROSS_SAMPLES = (nn.MultiheadAttention, nn.RNNBase, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+ACROSS_SAMPLES = (nn.MultiheadAttention, nn.RNNBase, nn.Softmax2d, *BATCH_NORMS)
 
 
 def has_own_layers(model: nn.Module) -> bool:
@@ -17,7 +17,8 @@ def has_own_layers(model: nn.Module) -> bool:
 
 def unvouched(algorithm: FedAvg, model: nn.Module) -> list[str]:
     """The names of the classes that run a user's code, for which nobody has vouched."""
-    parts: list[object] = [] if authorship.is_vouched_for(algorithm) else [algorithm]
+    inner_first = reversed(list(parts_of(algorithm)))  # a wrapper is named only for its own code
+    parts: list[object] = [part for part in inner_first if not authorship.is_vouched_for(part)][:1]
     parts += [layer for layer in model.modules() if not _is_vouched_for(layer)]
     return list(dict.fromkeys(type(part).__name__ for part in parts))
 
@@ -43,5 +44,5 @@ def _is_vouched_for(layer: nn.Module) -> bool:
 def _is_patched(layer: nn.Module) -> bool:
     """Whether it was given a hook, or a function that is not torch's, such as an activation."""
     functions = [value for value in vars(layer).values() if callable(value)]
-    torchs = vars(torch.nn.functional).values()
+    torchs = [*vars(nn).values(), *vars(nn.functional).values()]
     return hooks_on(layer) or any(all(f is not known for known in torchs) for f in functions)
