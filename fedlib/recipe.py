@@ -214,7 +214,7 @@ def _for_tables(recipe: Recipe, mean_size: float) -> dict[str, Any]:
     if "local_epochs" not in recipe.given:
         suited["local_steps"] = steps
     if recipe.optimiser == "sgd":
-        suited["learning_rate"] = 0.2 * (1 - recipe.momentum)
+        suited["learning_rate"] = 0.12 * (1 - recipe.momentum)
     if "rounds" not in recipe.given:
-        suited |= {"rounds": 200, "patience": 12}
+        suited |= {"rounds": 200, "patience": 10}
     return suited

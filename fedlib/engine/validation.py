@@ -11,7 +11,7 @@ from fedlib.engine.simulation import Simulation
 from fedlib.engine.state import History
 from fedlib.errors import InputError
 
-LEAST_GAIN = 1e-4
+LEAST_GAIN = 2e-4
 COLUMN = "validation_loss"
 
 
