@@ -169,6 +169,11 @@ def conclude(
 ) -> tuple[Trial, Lead, str]:
     """The choice among the finalists of so many trials, its gain, and the verdict."""
     winner = choose(finalists, own)
+    # An ensemble is judged by single members, and averaging them lowers its loss more than a
+    # line's. So the loss is not enough to change the model, and the metric must show the gain.
+    is_new_model = winner.model is not None and own in finalists
+    if is_new_model and finalists[winner].lead_over(finalists[own], tried - 1).low <= 0:
+        winner = choose({t: e for t, e in finalists.items() if t.model is None}, own)
     others = [trial for trial in finalists if trial != winner]
     others.sort(key=lambda trial: finalists[trial].score, reverse=True)
     baselines = [trial for trial in others if trial == own or _is_fedavg(trial)]

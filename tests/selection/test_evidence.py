@@ -1,6 +1,7 @@
 """The search's choice and its interval, in simulations where each trial's true score is known."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -85,3 +86,16 @@ def test_credits_add_up_to_the_metric_and_confidence_does_not_move_the_loss(metr
     }
     assert timid.score == pytest.approx(expected[metric])
     assert bold.loss == pytest.approx(timid.loss, abs=1e-4)
+
+
+@pytest.mark.parametrize(("mended", "is_chosen"), [(3, False), (60, True)])
+def test_a_tables_model_changes_only_if_the_metric_shows_the_gain(mended, is_chosen):
+    rows = np.arange(400)
+
+    def evidence(errors, loss):
+        return Evidence("accuracy", rows % 2, rows, np.array([rows >= errors, loss + 0 * rows]))
+
+    line = replace(OWN, model="linear")
+    finalists = {OWN: evidence(100, 0.5), line: evidence(100 - mended, 0.4)}
+    assert finalists[line].clearly_beats(finalists[OWN])
+    assert conclude(finalists, OWN, 3)[0] == (line if is_chosen else OWN)
