@@ -322,7 +322,9 @@ def notebooks(
 @catalogue_app.command()
 def build(
     out: Annotated[Path, Argument(help="The file to write, or to add to.")],
-    scale: Annotated[str, Option(help="study (as shipped) or paper (full size).")] = "study",
+    scale: Annotated[
+        str, Option(help="study or real (as shipped), or paper (full size).")
+    ] = "study",
     results: Annotated[Path | None, Option(help="Records. By default data/results.")] = None,
     scheduler: Scheduler = None,
     folder: Annotated[Path, Option(help="The study's notebooks.")] = Path("notebooks"),
@@ -330,7 +332,7 @@ def build(
     """Add the standard entries to a catalogue, from records, training those that are missing."""
     from fedlib.selection import cataloguing
 
-    check_choice("scale", scale, ("study", "paper"))
+    check_choice("scale", scale, ("study", "real", "paper"))
     design = folder / "catalogue_study.py"
     if not design.exists():
         raise InputError(f"{design} is not here; run this in the repository, or use --folder")

@@ -10,6 +10,7 @@ import fedlib as fl
 from fedlib.data.holdout import hold_out
 from fedlib.selection import cataloguing
 
+import real_study
 import selection_study as paper
 
 SPLITS = (
@@ -142,7 +143,12 @@ def like_users_data(count=180):
 
 
 def jobs(scale="study"):
-    """The shipped entries' jobs. `scale="paper"` is every full-size case, trained or not."""
+    """The shipped entries' jobs, but for the real federations', which are `scale="real"`.
+
+    Those cannot be listed without their data. "paper" is every full-size case, trained or not.
+    """
+    if scale == "real":
+        return cataloguing.jobs((f, real_study.RECIPE) for f in real_study.federations().values())
     if scale == "paper":
         return cataloguing.jobs(on_cifar("full"))
     listed = cataloguing.jobs(on_cifar("small") + [on_cifar("full")[i] for i in TRAINED])

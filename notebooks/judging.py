@@ -6,6 +6,9 @@ import pandas as pd
 import fedlib as fl
 from fedlib.selection.selectors import PaperSelector, Selector
 
+from real_data_study import TABLES
+
+REAL = "real federations"
 RULES = ("always FedAvg", "best on average", "ten-round race", "paper's selector", "our selector")
 RACE_ROUNDS = 10
 
@@ -58,10 +61,9 @@ def describe(catalogue):
     )
     skews = {"IID": "none", "Quantity": "quantity", "Noise": "features", "ById": "features"}
     momentum, partial = entries["momentum"] > 0, entries["participation"] < 1
+    families = dict.fromkeys(["wine", "iris", "breast cancer"], "small tables")
     return entries.assign(
-        source=source.replace(
-            {"wine": "small tables", "iris": "small tables", "breast cancer": "small tables"}
-        ),
+        source=source.replace(families | dict.fromkeys(TABLES, REAL)),
         full_size=[not entry.hardware.endswith("CPU") for entry in catalogue.entries],
         skew=split.map(skews).fillna("labels"),
         recipe=momentum.map({True: "momentum", False: "plain SGD"})
@@ -93,6 +95,31 @@ def at_full_size(catalogue, by_source):
         "no entry on the same data set": by_source[full],
         "the small entries alone": judge(small, queries),
     }
+
+
+def without_the_real(catalogue):
+    """As it was when the strangers were drawn. The heart patients are among them, and the real."""
+    return fl.Catalogue(entry for entry in catalogue.entries if entry.data not in TABLES)
+
+
+def on_the_real(catalogue, by_source):
+    """The real federations' regret, knowing all the other entries, and knowing no real one."""
+    real = [entry for entry in catalogue.entries if entry.data in TABLES]
+    each = [judge(fl.Catalogue(e for e in catalogue.entries if e is not q), [q]) for q in real]
+    return {
+        "all the others": pd.concat(each, ignore_index=True),
+        "no real federation": by_source[by_source["group"] == REAL],
+    }
+
+
+def against_single_algorithms(catalogue, judged):
+    """For the real federations, how many points the selector gains on always taking one."""
+    scores = fl.Catalogue(e for e in catalogue.entries if e.data in TABLES).scores()
+    regrets = scores.rsub(scores.max(axis=1), axis=0)
+    gains = summarise(regrets.sub(judged["our selector"], axis=0)).drop(columns="worst")
+    table = gains.rename(columns={"mean": "the selector's gain"})
+    table.insert(0, "its regret", regrets.mean())
+    return table.sort_values("its regret")
 
 
 def summarise(regrets):

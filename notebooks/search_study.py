@@ -12,6 +12,7 @@ from fedlib.partition import ClientDirichlet, Dirichlet, Labels, Noise, Quantity
 from fedlib.selection import cataloguing, halving, trials
 from fedlib.selection.catalogue import Entry
 
+import judging
 from catalogue_study import named, some_recipe
 
 BUDGET = 6
@@ -95,7 +96,10 @@ class SearchJob(fl.Job):
 
 
 def by_search(federation, recipe, seed, folder):
-    found = fl.search(federation, recipe, budget=BUDGET, seed=seed, results=folder, progress=False)
+    known = judging.without_the_real(fl.Catalogue.load())
+    found = fl.search(
+        federation, recipe, None, BUDGET, catalogue=known, seed=seed, results=folder, progress=False
+    )
     return found.algorithm, found.recipe, found.cost
 
 

@@ -160,21 +160,24 @@ def test_06(study):
 def test_07(study):
     catalogue, cases = fl.Catalogue.load(), search_study.strangers()
     runs, judged = study.sweep(search_study.jobs(cases)), judging.held_out(catalogue)
-    by_group = pd.concat(rows.groupby("group")["covered"].mean() for rows in judged.values())
     by_size = judging.mean_regrets(judging.at_full_size(catalogue, judged["unseen data set"]))
-    judged["strangers"] = judging.judge(catalogue, search_study.as_entries(cases, runs))
+    real = judging.on_the_real(catalogue, judged["unseen data set"])["all the others"]
+    single = judging.against_single_algorithms(catalogue, real)
+    known = judging.without_the_real(catalogue)
+    judged["strangers"] = judging.judge(known, search_study.as_entries(cases, runs))
     means, honesty = judging.mean_regrets(judged), judging.honesty(judged)
-    ours, theirs, covered = (
-        means.loc["our selector"],
-        means.loc["paper's selector"],
-        honesty.iloc[:, 0],
-    )
-    fedavg, tuned, perfect, _, optuna, search = search_study.regrets(
-        runs, judged["strangers"]["pick"]
-    ).mean()
+    ours, theirs = means.loc["our selector"], means.loc["paper's selector"]
+    covered = honesty.iloc[:, 0]
+    regrets = search_study.regrets(runs, judged["strangers"]["pick"])
+    fedavg, tuned, perfect, _, optuna, search = regrets.mean()
+    gained = (regrets["FedAvg at the given rate"] - regrets["fl.search"]).round(2)
+    costs = pd.Series([record["cost"] for record in runs.query("way == 'search'")["record"]])
     says(
         "07",
+        f"loses {theirs[:3].min():.0f} to {theirs[:3].max():.0f} points where ours loses "
+        f"{ours[:3].min():.0f} to {ours[:3].max():.0f}.",
         f"There are {len(catalogue)}:",
+        f"and {len(real)} real federations",
         "{:.1f} points on an unseen data set, {:.1f} on an unseen kind of skew and {:.1f}".format(
             *ours
         ),
@@ -182,19 +185,31 @@ def test_07(study):
         f"It loses {ours['strangers']:.1f} points",
         f"better than the paper's {theirs['strangers']:.1f}",
         f"best on average, at {means['strangers']['best on average']:.1f}",
-        "the regret is {0:.1f} points. With the 275 small entries alone it is {2:.1f}".format(
-            *by_size.iloc[-1]
+        f"It loses {real['our selector'].mean():.1f} points, and always taking FedAvgM",
+        "loses {:.1f}. That is a gain of {:.1f}, with an interval of {:.1f} to {:.1f}".format(
+            *single.iloc[0]
         ),
+        f"plain FedAvg loses only {real['always FedAvg'].mean():.1f}",
+        f"the regret is {by_size.iloc[-1, 0]:.1f} points. With the {len(catalogue) - 29} small",
+        f"alone it is {by_size.iloc[-1, 2]:.1f}",
         f"another data set only, it is {by_size.iloc[-1, 1]:.1f}",
         f"hold {covered[:3].min():.0f}% to {covered[:3].max():.0f}% of the gains",
-        f"from {by_group['labels']:.0%}, with all label skews hidden, to {by_group.max():.0%}",
+        f"hidden one at a time, they hold {real['covered'].mean():.0%}",
         f"they hold only {covered['strangers']:.0f}%",
         f"its best is {honesty.iloc[-1, -1]:.1f} points",
+        f"On the {(costs > 2 * search_study.BUDGET).sum()} strangers with few",
+        f"mean cost is therefore {costs.mean():.1f} runs",
         f"gains {fedavg - perfect:.1f} points on FedAvg",
         f"but FedAvg gains {fedavg - tuned:.1f} of those",
         f"It loses {search:.1f} points, and Optuna {optuna:.1f}",
-        f"plain FedAvg loses {fedavg:.1f}",
+        f"It loses {search:.1f} points where plain FedAvg loses {fedavg:.1f}",
+        f"better on {(gained > 0).sum()} strangers, the same on {(gained == 0).sum()} "
+        f"and worse on {(gained < 0).sum()}",
     )
+    assert single.index[0] == "fedavgm"
+    assert single["low"].iloc[0] > 0, "recommend's own verdict must now say that it gains nothing"
+    assert set(single.index[-2:]) == {"fedrs", "fedlc"}
+    assert search < fedavg / 2
     assert not judged["strangers"]["doubted"].any()
     says(
         "README",

@@ -10,6 +10,7 @@ from fedlib.selection import cataloguing
 from fedlib.store import records
 
 import catalogue_study
+import real_study
 from common import RECORDS
 
 DIGITS = fl.Federation("digits", fl.partition.Labels(2), clients=5)
@@ -27,9 +28,14 @@ def test_the_shipped_catalogue_is_what_the_committed_records_give():
         ours = shipped.pop(rebuilt.key)
         assert (ours.recipe, ours.curves) == (rebuilt.recipe, rebuilt.curves)
         assert ours.fingerprint.to_json() == rebuilt.fingerprint.to_json()
-    # The one that no job makes again: a full-size run on a split that its seed no longer draws.
-    [kept] = shipped.values()
-    assert records.find(RECORDS, kept.key, None)["fingerprint"] == kept.fingerprint.to_json()
+    # The real federations need their data, and one full-size run is on a split that its seed no
+    # longer draws, so their records are found by key and by name.
+    named = real_study.records_in(RECORDS)
+    assert len(shipped) == len(real_study.TABLES) + 1
+    for kept in shipped.values():
+        assert records.find(RECORDS, kept.key, None)["fingerprint"] == kept.fingerprint.to_json()
+        for name, curve in kept.curves.items() if kept.data in real_study.TABLES else ():
+            assert named[kept.data, name, 0]["history"][kept.recipe["metric"]] == curve
 
 
 @pytest.mark.parametrize("method", ["forest", "paper"])
