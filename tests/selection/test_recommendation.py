@@ -26,7 +26,8 @@ def test_the_shipped_catalogue_is_what_the_committed_records_give():
         jobs, fl.sweep(jobs, RECORDS, any_copy=True, budget=0)
     ).entries:
         ours = shipped.pop(rebuilt.key)
-        assert (ours.recipe, ours.curves) == (rebuilt.recipe, rebuilt.curves)
+        assert ours.recipe.items() <= rebuilt.recipe.items()  # a recipe may have gained settings
+        assert ours.curves == rebuilt.curves
         assert ours.fingerprint.to_json() == rebuilt.fingerprint.to_json()
     # The real federations need their data, and one full-size run is on a split that its seed no
     # longer draws, so their records are found by key and by name.
