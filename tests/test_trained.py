@@ -141,7 +141,7 @@ def test_images_and_paths_are_prepared_as_in_training(tmp_path):
     data = fl.load(tmp_path, image_size=8)
     run = fl.train(fl.Federation(data, fl.partition.IID(), 2), recipe=fl.Recipe(rounds=1))
     paths = sorted(tmp_path.glob("test/*/*.png"))
-    for given in (paths, [Image.open(path) for path in paths]):
+    for given in (paths, [Image.open(path) for path in paths], str(tmp_path / "test")):
         assert run.predict_proba(given) == pytest.approx(run.predict_proba(data.x_test))
     assert run.predict(data.x_test[0]) == run.predict(str(paths[0]))
     with pytest.raises(fl.InputError, match="3×8×8.*3×9×9"):

@@ -1,6 +1,7 @@
 """A trained model, with all that it needs to answer on samples as users hold them."""
 
 import copy
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from fedlib import ensemble, metrics
 from fedlib.data.images.folders import SUFFIXES as IMAGE_SUFFIXES
 from fedlib.data.labels import rows_of_each
 from fedlib.data.names import files_under
-from fedlib.data.preparation import Numbers, Preparation, Standardise, to_pixels
+from fedlib.data.preparation import Images, Numbers, Preparation, Standardise, to_pixels
 from fedlib.data.tables.cells import look_up
 from fedlib.data.tables.columns import Encoded, Table
 from fedlib.display import NamedTable
@@ -26,7 +27,7 @@ class Model(nn.Sequential):
     """What was done to the inputs in training, and then the network, which is `model[-1]`.
 
     Called, it reads a batch as tensors: N×C×H×W pixels from 0 to 1, or numbers in their own units.
-    `predict` reads raw rows, images or paths. A personalised model needs the client too.
+    `predict` reads raw rows, images, files or a folder. A personalised model needs the client too.
     """
 
     class_names: tuple[str, ...] = ()
@@ -106,6 +107,8 @@ class Model(nn.Sequential):
             for column in preparation.schema.with_role("client"):
                 if client is None and column.name in x:
                     client = x.column(column.name)
+        elif isinstance(preparation, Images) and _is_folder(x):
+            x = _images_under(Path(x))
         samples = torch.tensor(np.ascontiguousarray(preparation(x)))
         if not len(samples):
             raise InputError("there are no samples to predict")
@@ -123,8 +126,9 @@ class Model(nn.Sequential):
             found[rows] = self._become(model, name)._probabilities(samples[rows])
         return found
 
-    def predictions(self, path: Path, client: Any = None) -> pd.DataFrame:
+    def predictions(self, path: str | os.PathLike, client: Any = None) -> pd.DataFrame:
         """For a table or images: what names each sample, its class, and the probabilities."""
+        path = Path(path)
         if isinstance(self.preparation, Table):
             samples: Any = self.preparation.sheet(path)
             schema = self.preparation.schema
@@ -133,9 +137,7 @@ class Model(nn.Sequential):
         elif path.suffix.lower() == ".npy":
             table = pd.DataFrame(index=range(len(samples := np.load(path))))
         else:
-            samples = [f for f in files_under(path) if f.suffix.lower() in IMAGE_SUFFIXES]
-            if not samples:
-                raise InputError(f"{path} holds no images; give other samples as a .npy file")
+            samples = _images_under(path)
             table = pd.DataFrame({"file": list(map(str, samples))})
         found = self.predict_proba(samples, client)
         table["prediction"] = self._classes(found)
@@ -161,6 +163,18 @@ class Model(nn.Sequential):
 
 def _tensors_of(network: nn.Module) -> dict[str, Tensor]:
     return dict([*network.named_parameters(), *network.named_buffers(remove_duplicate=False)])
+
+
+def _images_under(path: Path) -> list[Path]:
+    """In the order of their names, and through any subfolders."""
+    files = [file for file in files_under(path) if file.suffix.lower() in IMAGE_SUFFIXES]
+    if not files:
+        raise InputError(f"{path} holds no images; give other samples as a .npy file")
+    return files
+
+
+def _is_folder(x: object) -> bool:
+    return isinstance(x, str | os.PathLike) and Path(x).is_dir()
 
 
 def _is_array(x: Any) -> bool:
