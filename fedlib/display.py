@@ -1,14 +1,33 @@
-"""Progress bars and HTML, for terminals and notebooks."""
+"""Progress bars, notes and HTML, for terminals and notebooks."""
 
+import functools
 import html
 import os
 import re
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pandas as pd
 from tqdm import tqdm
+
+
+def in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def _show_warning(as_usual: Callable, message: Warning, *details: Any, **options: Any) -> None:
+    """Print the library's own warnings as notes. A notebook would paint them red."""
+    raised_in = sys._getframe(2).f_globals.get("__name__", "")  # frame 1 is in `warnings`
+    if raised_in.startswith("fedlib.") and type(message) is UserWarning:
+        print(f"Note: {message}")
+    else:
+        as_usual(message, *details, **options)
+
+
+if in_notebook():
+    warnings.showwarning = functools.partial(_show_warning, warnings.showwarning)
 
 
 class NotebookBar(tqdm):
@@ -28,7 +47,7 @@ class NotebookBar(tqdm):
 
 def bar(items: Iterable | None, title: str, show: bool = True, **options: Any) -> tqdm:
     hidden = not show or bool(os.environ.get("TQDM_DISABLE"))
-    if type(sys.stderr).__module__.startswith("ipykernel"):
+    if in_notebook():
         return NotebookBar(items, title, leave=False, disable=hidden, ncols=90, **options)
     if not sys.stderr.isatty():  # a log gets a line a minute
         options |= {"delay": 60, "mininterval": 60, "maxinterval": 600}

@@ -9,6 +9,10 @@ from numbers import Integral, Real
 class InputError(ValueError):
     """A file or setting that the user can mend. The message names it."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the traceback, since no code is at fault."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class Diverged(RuntimeError):
     """Training produced a value that is not finite."""
