@@ -109,9 +109,9 @@ def full_size(study):
         runs = find(plan.at_best_rate(tuning).most_wanted_first()).query("status != 'skipped'")
         scores = by_seed(runs, ["skew", "algorithm"])
         paired = with_gain(scores.reindex(columns=PAIR).dropna()).groupby(["skew", "algorithm"])
-        table = table.assign(seeds=paired.size()).join(points(paired.mean()))
+        table = table.assign(seeds=paired.size()).join(points(paired.mean()).add_prefix("our "))
         if WIDENED in scores:
-            table[WIDENED] = points(scores[WIDENED].groupby(["skew", "algorithm"]).mean())
+            table[f"our {WIDENED}"] = points(scores[WIDENED].groupby(["skew", "algorithm"]).mean())
     table["seeds"] = table["seeds"].fillna(0).astype(int).astype(object).replace(0, "no record")
     return table.astype(object).fillna("")
 
@@ -127,9 +127,8 @@ def with_gain(table):
 
 def beside_the_paper(runs):
     ours = with_gain(by_seed(runs, ["skew", "algorithm"])).groupby(["skew", "algorithm"]).mean()
-    return pd.concat(
-        {"ours": ours.loc[PUBLISHED.index], "the paper's": with_gain(PUBLISHED)}, axis=1
-    )
+    ours = ours.loc[PUBLISHED.index].add_prefix("our ").rename_axis(columns=None)
+    return ours.join(with_gain(PUBLISHED).add_prefix("the paper's "))
 
 
 def interval(gains):
@@ -141,7 +140,7 @@ def effects(runs, controls, longer):
     scores, long = by_seed(controls, ["skew"]), by_seed(longer, ["algorithm"]).loc["fedavg"]
     label, iid = scores.loc["label"], scores.loc["iid"]
     gains = {
-        "over 3×3: mean of the twelve pairs": beside_the_paper(runs)["ours", "gain"],
+        "over 3×3: mean of the twelve pairs": beside_the_paper(runs)["our gain"],
         "over 3×3: label skew": with_gain(label)["gain"],
         "over 3×3: label skew, trained longer": with_gain(long)["gain"],
         "over 3×3: no skew": with_gain(iid)["gain"],

@@ -1,18 +1,31 @@
 """The figures that only the study draws. Those that users want too are in `fl.plots`."""
 
-import functools
+import base64
+import io
 import os
 
 import numpy as np
-from IPython.display import display
+from IPython.display import HTML, Markdown, display
 from matplotlib.colors import LogNorm
 
 import fedlib as fl
+from fedlib.display import bar
 from fedlib.plots import COLOURS, OTHER_COLOURS, panels
 
 import judging
 import kernel_study
 import selection_study
+
+SLIDER_HINT = "Run this cell to get a slider for β."
+# Jupyter strips styles and handlers from a notebook that it does not trust, and leaves the hint.
+SLIDER = """<div class="skew-slider">
+<style>.skew-slider p {{display: none}} .skew-slider label {{display: block !important}}</style>
+<p><em>{hint}</em></p>
+<label style="display: none">more skew <input type="range" max="{last}" value="{start}"
+  oninput="this.closest('div').querySelectorAll('img').forEach(
+    (image, place) => image.style.display = place == this.value ? 'block' : 'none')"> less</label>
+{images}
+</div>"""
 
 
 def best_accuracy(runs):
@@ -40,7 +53,6 @@ def settling(by_round, by_tau, between):
     return figure
 
 
-@functools.cache
 def skew_and_fingerprint(beta):
     federation = fl.Federation("digits", fl.partition.ClientDirichlet(beta), clients=8)
     found = fl.fingerprint(federation, fl.Recipe("mlp:64"), max_subsets=30, progress=False)
@@ -57,19 +69,19 @@ def skew_and_fingerprint(beta):
     return figure
 
 
-def skew_slider(betas=(0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100)):
-    """A saved notebook holds the figure alone, since a slider needs a kernel."""
-    if os.environ.get("TQDM_DISABLE"):
-        return display(skew_and_fingerprint(0.1))
-    import ipywidgets
-
-    slider = ipywidgets.SelectionSlider(
-        options=betas, value=0.1, description="β", continuous_update=False
+def skew_slider(betas=(0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100), start=2):
+    """Every figure is drawn beforehand. A widget would die with its kernel, and take them along."""
+    if os.environ.get("TQDM_DISABLE"):  # a committed notebook holds one figure
+        return display(skew_and_fingerprint(betas[start]), Markdown(f"*{SLIDER_HINT}*"))
+    images = []
+    for place, beta in enumerate(bar(betas, "Fingerprints")):
+        skew_and_fingerprint(beta).savefig(png := io.BytesIO(), format="png")
+        source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        shown = "block" if place == start else "none"
+        images.append(f'<img src="{source}" alt="β = {beta}" style="display: {shown}">')
+    return HTML(
+        SLIDER.format(hint=SLIDER_HINT, last=len(betas) - 1, start=start, images="".join(images))
     )
-    shown = ipywidgets.interactive_output(
-        lambda beta: display(skew_and_fingerprint(beta)), {"beta": slider}
-    )
-    return display(slider, shown)
 
 
 def match_and_transfer(similar, checked):
@@ -188,14 +200,12 @@ def gains(table, effects):
     with panels(size=(7, 5.4)) as (figure, [ax]):
         places, below = np.arange(len(table)), np.arange(len(effects)) + len(table) + 0.7
         ax.scatter(
-            table["ours", "gain"],
+            table["our gain"],
             places,
             color=[COLOURS[name] for _, name in table.index],
             label="ours, one seed",
         )
-        ax.scatter(
-            table["the paper's", "gain"], places, color="grey", marker="x", label="the paper's"
-        )
+        ax.scatter(table["the paper's gain"], places, color="grey", marker="x", label="the paper's")
         ax.errorbar(
             effects["gain"],
             below,

@@ -132,16 +132,12 @@ def transfer(similar, runs, measure="score"):
     return pd.DataFrame(list(rows.values()), similar.index, columns)
 
 
-def niid_bench_jobs(scale):
+def niid_bench_jobs():
     """FedAvg with NIID-Bench's settings; and the first again, on standardised inputs."""
     recipe = fl.Recipe(
         "small-cnn", 50, 10, 64, 0.01, 0.9, 1e-5, None, augment=True, standardise=False
     )
-    recipe = replace(recipe, rounds=3, augment=False) if scale == "demo" else recipe
-    splits = [
-        fl.Federation("digits" if scale == "demo" else "cifar10", s)
-        for s in (Dirichlet(0.5), Noise(0.1), Quantity(0.5))
-    ]
+    splits = [fl.Federation("cifar10", s) for s in (Dirichlet(0.5), Noise(0.1), Quantity(0.5))]
     jobs = [fl.Job(federation, recipe=recipe) for federation in splits]
     return [*jobs, fl.Job(splits[0], recipe=replace(recipe, standardise=True))]
 

@@ -60,9 +60,9 @@ def test_02(study):
         f"by {lead['momentum', 'F4']:.1f} points over FedAvg on F4",
         f"{-lead['default', 'F2']:.1f} points behind FedAvg on F2",
     )
-    label, noise, quantity, scaled = paper.against_niid_bench(
-        study.sweep(paper.niid_bench_jobs("study"))
-    )["difference"]
+    label, noise, quantity, scaled = paper.against_niid_bench(study.sweep(paper.niid_bench_jobs()))[
+        "difference"
+    ]
     says("02", f"{noise} and {quantity} points for the first two, and {label} for label skew")
     says("README", f"{-label} points under")
     assert 1 - scaled / label == pytest.approx(1 / 3, abs=0.05)
@@ -152,7 +152,7 @@ def test_06(study):
     )
     says("README", f"{gain:+.1f} points over twelve pairs (95% interval {low:+.1f} to {high:+.1f})")
     assert (effects["low"] * effects["high"] < 0).all()
-    assert (kernels.beside_the_paper(sweeps[0])["ours", "gain"] > 0).sum() == 5
+    assert (kernels.beside_the_paper(sweeps[0])["our gain"] > 0).sum() == 5
     if set(kernels.full_size(study)["seeds"]) != {"no record"}:
         pytest.fail("there are full-size pairs now: say what they show, in 06 and in the README")
 
@@ -255,6 +255,13 @@ def test_the_live_cases_and_the_changes_that_they_invite():
     assert fl.similarity(query, taken(Labels(2))) > fl.similarity(query, taken(Dirichlet(0.5)))
     query = taken(Dirichlet(0.5), seed=1)
     assert fl.similarity(query, taken(Labels(2))) < fl.similarity(query, taken(Dirichlet(0.5)))
+
+    def spread(split):
+        federation, recipe = fl.Federation("digits", split), fl.Recipe("mlp", rounds=15)
+        scores = [fl.train(federation, a, recipe).score for a in ("fedavg", "feddyn", "fedrs")]
+        return max(scores) - min(scores)
+
+    assert spread(Dirichlet(0.5)) < spread(Labels(2)) / 2
     harsh = fl.train(fl.Federation("digits", Labels(1)), "feddyn", fl.Recipe("mlp", rounds=15))
     assert harsh.score < harsh.history["accuracy"].max() - 0.2
 

@@ -6,15 +6,20 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import matplotlib
 import pytest
+from bs4 import BeautifulSoup
+from IPython.core.error import StdinNotImplementedError
 
 import fedlib as fl
+from fedlib.data.builtin import BUILT_IN
 from fedlib.notebooks import run
 
 import common
 import kernel_study
+import pictures
 import selection_study
 
 nbformat = pytest.importorskip("nbformat")
@@ -139,13 +144,85 @@ def test_a_change_with_no_records_is_priced_at_once_and_writes_nothing_committed
         study = common.Study()
     with pytest.raises(
         common.NotRecorded,
-        match=r"16 of these 32 .*cifar10 \(a download of 170 MB\).*hours.*\n.*demo",
+        match=r"16 of these runs .*cifar10 \(a download of 170 MB\).*hours.*\n.*demo",
     ):
         study.sweep(selection_study.training_jobs("study", ["fedavg", "fedprox"]))
     quick = fl.Job(fl.Federation("digits", fl.partition.IID()), recipe=fl.Recipe("mlp:3", 1, 1))
     assert study.sweep([quick])["status"].tolist() == ["done"]
     assert set(common.RECORDS.iterdir()) == before
     assert len(list(tmp_path.glob("output/*/results/*.json"))) == 1
+
+
+@pytest.fixture
+def downloads(tmp_path, monkeypatch):
+    """Each attempt to fetch mini-ImageNet. They all fail."""
+    attempts = []
+
+    def fetch(folder):
+        attempts.append(folder)
+        raise ConnectionError("no network")
+
+    entry = BUILT_IN["mini-imagenet"]._replace(fetch=fetch)
+    monkeypatch.setitem(BUILT_IN, "mini-imagenet", entry)
+    monkeypatch.setenv("FEDLIB_DATA", str(tmp_path / "data"))
+    monkeypatch.setattr(common, "ROOT", tmp_path)
+    with matplotlib.rc_context():
+        yield attempts
+
+
+@pytest.mark.parametrize(("scale", "fresh"), [("study", True), ("paper", False)])
+def test_a_download_is_priced_waits_for_a_yes_and_is_tried_once(
+    scale, fresh, downloads, monkeypatch, capsys
+):
+    study, jobs = common.Study(scale, fresh), kernel_study.experiment("full").tuning()
+    monkeypatch.setattr("builtins.input", lambda _: "")
+    with pytest.raises(common.NotRecorded, match="Nothing was downloaded"):
+        study.sweep(jobs)
+    assert re.search(r"3 runs .* 6\.8 GB.* hours on two CPU cores", capsys.readouterr().out)
+    assert downloads == []
+    monkeypatch.setattr("builtins.input", lambda _: "yes")
+    with pytest.warns(match="downloading"), pytest.raises(fl.InputError, match="no network"):
+        study.sweep(jobs)
+    assert len(downloads) == 1
+
+
+def test_with_nobody_to_ask_only_the_papers_scale_downloads(downloads, monkeypatch):
+    monkeypatch.setattr("builtins.input", Mock(side_effect=StdinNotImplementedError))
+    jobs = kernel_study.experiment("small").tuning()
+    with pytest.raises(common.NotRecorded, match="6.8 GB.*--scale paper"):
+        common.Study(fresh=True).sweep(jobs)
+    assert downloads == []
+    with pytest.warns(match="downloading"), pytest.raises(fl.InputError, match="no network"):
+        common.Study("paper", fresh=True).sweep(jobs)
+
+
+def test_a_kernel_shows_notes_and_input_errors_plainly():
+    sources = [
+        "import fedlib as fl\n_ = fl.Dataset([[0.0], [1.0]] * 10, [0, 1] * 10)",
+        "import warnings\nwarnings.warn('not from fedlib')",
+        "with warnings.catch_warnings(record=True) as caught:\n"
+        "    warnings.simplefilter('always')\n"
+        "    fl.Dataset([[0.0], [1.0]] * 10, [0, 1] * 10)\n"
+        "print(caught[0].message)",
+        "fl.Recipe(rounds=0)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    pytest.importorskip("nbclient").execute(notebook, allow_errors=True)
+    [note], [other], [caught], [error] = (cell.outputs for cell in notebook.cells)
+    text = "no test set was given: 4 of 20 samples are held out as one\n"
+    assert (note.name, note.text) == ("stdout", f"Note: {text}")
+    assert other.name == "stderr"
+    assert caught.text == text
+    assert error.traceback == ["InputError: rounds must be a whole number of at least 1, not 0"]
+
+
+def test_the_slider_needs_no_kernel_to_show_a_figure(monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    page = BeautifulSoup(pictures.skew_slider((0.1, 10), start=1).data, "html.parser")
+    first, second = page.find_all("img")
+    assert (first["style"], second["style"]) == ("display: none", "display: block")
+    assert first["src"] != second["src"]
+    assert "Run this cell" in page.p.text
 
 
 def test_the_missing_kernel_runs_are_trained_in_order_and_then_shown(tmp_path, monkeypatch):
