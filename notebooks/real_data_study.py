@@ -329,3 +329,20 @@ def as_federation(name, train, test):
 def federation(name, seed=0):
     """The `seed` draws the training rows."""
     return as_federation(name, *split(cleaned(name), seed))
+
+
+def made_up(sites=12, rows=3000, spread=1.0):
+    """Clinics of uneven size. Risk bends with weight, and each clinic's is shifted by `spread`."""
+    rng = np.random.default_rng(0)
+    site = rng.choice(sites, rows, p=rng.dirichlet(np.full(sites, 4.0)))
+    age, weight = rng.normal(size=(2, rows))
+    smokes = rng.choice(["never", "former", "daily"], rows)
+    risk = age + weight**2 + (smokes == "daily") + rng.normal(-3, spread, sites)[site]
+    columns = {
+        "client": [f"clinic {number + 1}" for number in site],
+        "age": (60 + 10 * age).round(),
+        "weight": (78 + 12 * weight).round(1),
+        "smokes": smokes,
+        "label": np.where(risk + rng.logistic(size=rows) > 0, "ill", "well"),
+    }
+    return pd.DataFrame(columns)
