@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,12 +64,15 @@ class Comparison(pd.DataFrame):
 
     def to_latex(self, buf: Any = None, **options: Any) -> str | None:
         usual = {"escape": True, "float_format": "%g", "na_rep": "--", "multirow": False}
-        text = self._shown().to_latex(**usual | options)
+        chosen = self[options.pop("columns", self.columns)]
+        text = chosen._shown().to_latex(**usual | options)
         text = text.replace("⟦", r"\textbf{").replace("⟧", "}").replace("±", r"$\pm$")
         if buf is None:
             return text
-        with pd.io.common.get_handle(buf, "w", encoding="utf-8") as file:
-            file.handle.write(text)
+        if isinstance(buf, str | os.PathLike):
+            Path(buf).write_text(text, encoding="utf-8")
+        else:
+            buf.write(text)
         return None
 
 

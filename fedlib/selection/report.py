@@ -7,6 +7,7 @@ import sys
 import traceback
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import fedlib as fl
@@ -45,13 +46,14 @@ class Report:
     def code(self) -> str:
         """It runs where it is shown. What cannot be written out goes by the user's name for it."""
         names = _users_names()
+        library = names.get(id(fl), "fl")
         arguments = []
         for part in ("federation", "algorithm", "recipe"):
             value = getattr(self, part)
             attribute = f"{names.get(id(self), '_')}.{part}"  # `_` is the last result shown
-            known = _written(value) or names.get(id(value), attribute)
+            known = _written(value, library) or names.get(id(value), attribute)
             arguments.append(part if value is None else known)
-        return f"fl.train({', '.join(arguments)})"
+        return f"{library}.train({', '.join(arguments)})"
 
     @property
     def options(self) -> str:
@@ -86,8 +88,9 @@ class Report:
         return as_html(self.verdict, *tables, *self._how_to_train(), index=False, na_rep="")
 
 
-def _written(value: Any) -> str | None:
+def _written(value: Any, library: str) -> str | None:
     """Code that makes it, if it is a plain value or one of the library's, made of such."""
+    value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, int | float | str):
         return repr(value)
     kind = type(value).__name__
@@ -99,11 +102,11 @@ def _written(value: Any) -> str | None:
     settings = {name: v for name, v in settings.items() if repr(v) != repr(usual[name])}
     if isinstance(value, Recipe):
         settings = value.given
-    parts = {name: _written(setting) for name, setting in settings.items()}
+    parts = {name: _written(setting, library) for name, setting in settings.items()}
     if None in parts.values():
         return None
     arguments = ", ".join(f"{name}={text}" for name, text in parts.items())
-    return f"{home.__name__.replace('fedlib', 'fl')}.{kind}({arguments})"
+    return f"{home.__name__.replace('fedlib', library)}.{kind}({arguments})"
 
 
 def _users_names() -> dict[int, str]:

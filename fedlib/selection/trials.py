@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -155,8 +156,11 @@ class Trials:
         self.diverged: dict[Trial, str] = {}
         self.costs: dict[Trial, float] = {}  # in full runs
 
+    @cached_property
+    def folds(self) -> list[validation.Fold]:
+        return validation.folds(self.federation, self.recipe)
+
     def __enter__(self) -> Self:
-        self.folds = validation.folds(self.federation, self.recipe)
         self._temporary = ExitStack()
         self.folder = Path(self.results or cache_folder() / "results")
         try:
@@ -167,7 +171,7 @@ class Trials:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error in (None, Diverged):
+        if self.curves and error in (None, Diverged):
             for trial, fold in itertools.product(self.curves, self.folds):
                 name = f"{self._job(trial, fold, 1).checkpoint_key('')}.checkpoint"
                 for folder in (self.folder / ".partial", cache_folder() / "checkpoints"):

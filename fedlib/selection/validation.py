@@ -24,9 +24,8 @@ class Fold(NamedTuple):
 def folds(federation: Federation, recipe: Recipe) -> list[Fold]:
     whole = dataclasses.replace(federation, validation=False).reread(federation.source)
     data = whole.dataset
-    held_out = Fold(federation, np.arange(len(federation.dataset.y_test)))
     if "validation" in data.parts:
-        return [held_out]
+        return [Fold(federation, np.arange(len(federation.dataset.y_test)))]
     people = np.arange(len(data.y_train)) if data.groups is None else data.groups
     if recipe.is_folded:  # its members judge every training sample, so any will do as a test set
         samples = data.parts["train"]
@@ -37,11 +36,8 @@ def folds(federation: Federation, recipe: Recipe) -> list[Fold]:
     names, owners = whole.assignment
     weights = metrics.sample_weights(federation.dataset.y_test, recipe.metric)
     if 1 / (weights @ weights) > FEW:
-        if data.groups is None:
-            return [held_out]
-        return [
-            Fold(federation, people[holdout.hold_out(data.y_train, owners, people, whole.seed)])
-        ]
+        held = holdout.hold_out(data.y_train, owners, data.together(), whole.seed)  # as it drew
+        return [Fold(federation, people[held])]
     samples = data.parts["train"]._replace(clients=names[owners])
     dealt = whole.folds(FOLDS, whole.seed)
     found = []

@@ -9,6 +9,7 @@ from torch import nn
 import fedlib as fl
 from fedlib.algorithms.base import variants_of
 from fedlib.engine import rounds
+from fedlib.selection import validation
 from fedlib.sweeps import pools
 
 DIGITS = fl.Federation(fl.Subset("digits", size=1100), fl.partition.Labels(3), clients=5)
@@ -246,3 +247,17 @@ def test_on_a_table_it_starts_from_the_default_and_weighs_the_line_and_the_offse
     named = fl.search(table, fl.Recipe("linear", rounds=3), budget=3)
     assert set(named.trials["model"]) == {"linear"}
     assert not list(tmp_path.rglob("*.checkpoint"))
+
+
+@pytest.mark.parametrize("model", ["mlp:8", "linear"])
+@pytest.mark.parametrize("size", [300, 1500])
+def test_a_persons_samples_are_judged_together_and_never_trained_on(model, size):
+    people = np.arange(size) // 3
+    x = np.c_[people, np.random.default_rng(0).normal(size=size)]
+    data = fl.Dataset(x, people % 2, x, people % 2, clients=people % 3, groups=people)
+    federation = fl.Federation(data, validation=True)
+    for fold in validation.folds(federation, federation.resolve(fl.Recipe(model))):
+        part = fold.federation.dataset
+        judged = part.x_train if model == "linear" else part.x_test
+        assert fold.people.tolist() == judged[:, 0].tolist()
+        assert model == "linear" or not np.isin(judged[:, 0], part.x_train[:, 0]).any()
