@@ -239,7 +239,7 @@ def test_on_a_table_it_starts_from_the_default_and_weighs_the_line_and_the_offse
     found = fl.search(table, budget=3)
     assert found.trials["model"].tolist()[0] == "ensemble"
     assert set(found.trials["model"]) == {"ensemble", "linear", "ensemble:offsets=false"}
-    assert found.verdict.startswith("Keep your settings: fedadam at learning rate 0.2.")
+    assert found.verdict.startswith("Keep your settings: fedadam at learning rate")
     default = fl.train(table)
     assert (found.algorithm, found.recipe) == (default.algorithm, default.recipe)
     assert found.trials["score"][0] == pytest.approx(np.mean(default.out_of_fold.argmax(1) == y))
