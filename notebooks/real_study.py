@@ -27,11 +27,11 @@ SEEDS = (0, 1)
 RECIPE = fl.Recipe("mlp:64", 40, 2, 32)
 CANDIDATES = ("fedavg", "feddyn", "fedrs", "scaffold", "fedlc", "fedavgm")
 DEFAULT = "the default"
-UNDER_FEDAVG = "the default's model, under fedavg"
+UNDER_FEDAVG = "linear, under fedavg"
 MODELS = {
     DEFAULT: {},
     "linear": {"recipe": fl.Recipe("linear")},
-    UNDER_FEDAVG: {"algorithm": "fedavg"},
+    UNDER_FEDAVG: {"recipe": fl.Recipe("linear"), "algorithm": "fedavg"},
 }
 FINGERPRINT = "fingerprint"
 BY_PRIOR = "fingerprint by prior"  # the same run as the paper's, unless the classes are uneven
