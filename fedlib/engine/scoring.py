@@ -36,7 +36,10 @@ def score(simulation: Simulation, rows: Rows = EVERY_ROW) -> dict[str, float]:
         labels = simulation.federation.dataset.y_test[rows]
         predictions = _shared_predictions(simulation, simulation.x_test[rows])
         tally = metrics.tally(labels, predictions, simulation.recipe.metric, simulation.prior)
-    return metrics.measure(tally)
+    measured = metrics.measure(tally)
+    if np.count_nonzero(tally.samples) < 2:  # always answering that class would score 100%
+        measured["balanced_accuracy"] = math.nan
+    return measured
 
 
 def predictions_of_clients(simulation: Simulation) -> tuple[np.ndarray, np.ndarray]:

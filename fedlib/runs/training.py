@@ -88,9 +88,10 @@ class Run:
         return as_html(*self._lines(), self.history.round(3), index=False, max_rows=6)
 
     def _lines(self) -> list[str]:
+        last = self.history[self.metric].iloc[-1]
         lines = [
             f"{self.algorithm} on {self.federation}: {metrics.NAMES[self.metric]} "
-            f"{self.history[self.metric].iloc[-1]:.1%} after {len(self.history)} rounds"
+            f"{'unknown' if np.isnan(last) else f'{last:.1%}'} after {len(self.history)} rounds"
         ]
         if self.unvouched:
             lines.append(

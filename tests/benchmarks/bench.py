@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -141,6 +142,42 @@ def small():
     )
 
 
+class OwnNetwork(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class OwnLoss(fl.FedAvg):
+    def loss(self, model, x, y, terms):
+        return nn.functional.cross_entropy(model(x), y, label_smoothing=0.1)
+
+
+def own_code():
+    """A round with a user's own model or loss, as written and vouched for, in milliseconds."""
+    torch.manual_seed(0)
+    unequal = (np.random.default_rng(0).lognormal(3.7, 0.6, 100).astype(int) + 2).tolist()
+    mlp, rows = fl.models.mlp(10, (30,), 64), {}
+    for name, federation, model, batch, rounds in [
+        ("CNN, 10 clients", cifar(), fl.models.cnn(10), 50, 4),
+        ("MLP, 100 equal clients", table_of(30, [50] * 100), mlp, 10, 12),
+        ("MLP, 100 unequal clients", table_of(30, unequal), mlp, 10, 12),
+    ]:
+        ways = {"built in": ("fedavg", model, None)}
+        for replay in (None, True):
+            ways[f"own model, replay={replay}"] = ("fedavg", OwnNetwork(model), replay)
+            ways[f"own loss, replay={replay}"] = (OwnLoss(), model, replay)
+        runs = {
+            way: fl.train(federation, algorithm, fl.Recipe(own, rounds, 1, batch), replay=replay)
+            for way, (algorithm, own, replay) in ways.items()
+        }
+        rows[name] = {way: 1000 * np.median(run.seconds[1:]) for way, run in runs.items()}
+    return pd.DataFrame(rows)
+
+
 def stacked():
     """The stacked back end against lanes: the gap between their losses, and their rounds."""
     rows = {}
@@ -174,6 +211,7 @@ def whole_calls():
     recipe, seconds = fl.Recipe("mlp:width=64"), {}
     for _ in range(2):
         with tempfile.TemporaryDirectory() as folder:
+            os.environ["FEDLIB_CACHE"] = folder  # or the second would be served from records
             entry = (Path(folder, "mine.json"), small_images, recipe)
             seconds["recommend, digits, MLP"] = timed(fl.recommend, digits, fl.Recipe("mlp"))
             seconds["a catalogue entry, MLP"] = timed(fl.add_to_catalogue, *entry, results=folder)
@@ -280,6 +318,8 @@ def growth(clients, name):
     federation, process, peaks = cifar(5 * clients, IID(), clients), psutil.Process(), []
 
     class Watched(fl.algorithms.BY_NAME[name]):
+        replayable = True
+
         def aggregate(self, *arguments):
             peaks.append(torch.cuda.memory_allocated() if GPU else process.memory_info().rss)
             return super().aggregate(*arguments)
@@ -328,6 +368,7 @@ PARTS = (
     peers,
     untuned,
     small,
+    own_code,
     stacked,
     whole_calls,
     tables,
