@@ -1,4 +1,4 @@
-"""Files to practise on, written where they do no harm."""
+"""Files to practise on, written where they do no harm, and the place of a reader's own run."""
 
 import tempfile
 from pathlib import Path
@@ -8,18 +8,17 @@ import pandas as pd
 from PIL import Image
 
 import fedlib as fl
+from fedlib.data.readers import table_files
+from fedlib.errors import check_choice
+from fedlib.runs import folders
 
 from common import ROOT
 
 SCRATCH = tempfile.TemporaryDirectory()
 
 
-def new_folder(keep=False):
-    """One to `keep` is under runs/. Others go when the kernel does."""
-    if keep:
-        (ROOT / "runs").mkdir(exist_ok=True)
-        print("Saved in", path := Path(tempfile.mkdtemp(prefix="run-", dir=ROOT / "runs")))
-        return path
+def new_folder():
+    """It goes when the kernel does."""
     return Path(tempfile.mkdtemp(dir=SCRATCH.name))
 
 
@@ -59,3 +58,23 @@ def folder_of_tables():
         rows[size // 4 :].to_csv(root / f"{clinic}.csv", index=False, **dialect)
         rows[: size // 4].to_csv(root / "test" / f"{clinic}.csv", index=False, **dialect)
     return root
+
+
+def to_practise_on(kind):
+    """A folder of "tables" or of "images", with the name of its label column, if it has one."""
+    check_choice("example", kind, ["tables", "images"])
+    return (folder_of_tables(), "diagnosis") if kind == "tables" else (folder_of_digits(), "")
+
+
+def stand_in(folder, data):
+    """Some of the reader's own files, to predict on where they gave no new ones."""
+    print("You gave nothing `new`, so these samples come from your `folder`.")
+    path = Path(folder).expanduser()
+    return path if data.is_images else table_files(path)[-1]
+
+
+def folder_for(run):
+    """Under runs/, with the name that `fedlib train` would give it."""
+    folder = folders.choose((run.federation, run.algorithm, run.recipe, run.seed), None)
+    print(f"The run's folder is {folder}, in the repository.")
+    return ROOT / folder
