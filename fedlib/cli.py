@@ -223,7 +223,7 @@ def train(
     from fedlib.store.files import atomic_write
 
     recipe = federation.resolve(recipe)
-    chosen = fl.algorithms.resolve(algorithm or fl.algorithms.default_for(recipe))
+    chosen = fl.algorithms.resolve(algorithm or fl.algorithms.default_for(federation, recipe))
     work = (federation, chosen, recipe, federation.seed)
     folder = folders.choose(work, out)
     if saving.is_finished(folder, work) and not baselines:

@@ -13,7 +13,7 @@ import fedlib as fl
 from fedlib.engine import rounds
 from fedlib.engine.simulation import Resources, Simulation
 
-pytestmark = pytest.mark.filterwarnings("ignore:no test set")
+pytestmark = pytest.mark.filterwarnings("ignore:no test set", "ignore:site .west.")
 SHIFTS = {"north": 1.5, "south": -1.5, "east": 0.0}
 
 
@@ -160,3 +160,21 @@ def test_a_test_set_of_one_class_has_no_balanced_accuracy():
 def test_settings_of_other_models_are_refused(settings, named):
     with pytest.raises(fl.InputError, match=named):
         fl.train(FEDERATION, recipe=fl.Recipe(**settings))
+
+
+def test_a_wide_table_of_few_rows_finds_the_columns_that_matter():
+    rows = table(900, seed=4)
+    noise = pd.DataFrame(np.random.default_rng(0).normal(size=(900, 100))).add_prefix("noise")
+    rows = rows.join(noise)
+    wide, recipe = fl.Federation(fl.load(rows[:300], rows[300:])), fl.Recipe(metric="auc")
+    adam = fl.algorithms.default_for(FEDERATION)
+    assert fl.train(wide, None, recipe).score > fl.train(wide, adam, recipe).score + 0.05
+
+
+def test_a_loss_that_weighs_a_rare_class_gets_to_predict_it():
+    class Weighted(fl.FedAvg):
+        def loss(self, model, x, y, terms):
+            return torch.nn.functional.cross_entropy(model(x), y, torch.tensor([1.0, 6]))
+
+    rare = TRAIN[(TRAIN["label"] == 0) | (np.arange(900) % 6 == 0)]
+    assert fl.train(fl.Federation(fl.load(rare, TEST)), Weighted()).score > 0.7

@@ -18,6 +18,7 @@ from fedlib.algorithms.private import Private
 from fedlib.algorithms.regularised import FedDyn, FedProx
 from fedlib.algorithms.robust import Robust
 from fedlib.algorithms.server import FedAdam, FedAvgM, FedYogi
+from fedlib.data.federation import Federation
 from fedlib.errors import InputError
 from fedlib.recipe import Recipe
 from fedlib.specs import build
@@ -53,9 +54,12 @@ def _parse(text: str) -> FedAvg:
     return build(outer, makers, "algorithm")
 
 
-def default_for(recipe: Recipe) -> FedAvg:
-    """The algorithm of a resolved recipe, where none is named."""
-    if recipe.is_folded:
+def default_for(federation: Federation, recipe: Recipe | None = None) -> FedAvg:
+    """The algorithm where none is named.
+
+    Adam moves a column of noise as fast as one that matters, which a table of few rows cannot bear.
+    """
+    if federation.resolve(recipe).is_folded and not federation.is_short_of_rows:
         return FedAdam(server_rate=0.02, beta1=0.7, tau=1e-4, averaging=0.7)
     return FedAvg()
 

@@ -224,10 +224,17 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
     return Upload(weights.div_(total), buffers, counters, sums, loss, samples)
 
 
-def decides_by_prior(algorithm: FedAvg, recipe: Recipe) -> bool:
+def is_calibrated(algorithm: FedAvg) -> bool:
     """A loss that weighs or shifts the classes may have allowed for their priors already."""
-    plain_loss = algorithm.calibrated or not overrides(algorithm, "loss")
-    return plain_loss and recipe.metric == "balanced_accuracy" and not algorithm.is_private
+    return algorithm.calibrated or not overrides(algorithm, "loss")
+
+
+def decides_by_prior(algorithm: FedAvg, recipe: Recipe) -> bool:
+    return (
+        is_calibrated(algorithm)
+        and recipe.metric == "balanced_accuracy"
+        and not algorithm.is_private
+    )
 
 
 def overrides(algorithm: FedAvg, *hooks: str) -> bool:

@@ -1,6 +1,7 @@
 """A data set shared among clients."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from fedlib.recipe import Recipe
 from fedlib.store.identity import describe, digest
 
 DEFAULT_CLIENTS = 10
+LEAST_ROWS_AN_INPUT = 15
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,12 @@ class Federation:
         """The clients' names, and each training sample's position among them."""
         data = self.dataset
         return encode(np.asarray(data.clients)) if self.validation else self._assign(data)
+
+    @property
+    def is_short_of_rows(self) -> bool:
+        if sources.is_built_in(self.data):
+            return False
+        return len(self.source.y_train) < LEAST_ROWS_AN_INPUT * math.prod(self.source.shape)
 
     @property
     def names_clients(self) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,11 @@ class Model(nn.Sequential):
         positions = look_up(clients, names)
         if -1 in positions and not self.has_shared:
             check_choice("client", str(clients[positions.index(-1)]), names[:50])
+        if -1 in positions:
+            stranger = str(clients[positions.index(-1)])
+            warnings.warn(
+                f"site {stranger!r} never trained; it gets the shared model", stacklevel=2
+            )
         return [None if position < 0 else names[position] for position in positions]
 
     def _become(self, model: "Model", client: str | None) -> "Model":
@@ -68,7 +74,10 @@ class Model(nn.Sequential):
 
     @property
     def coefficients(self) -> pd.DataFrame:
-        """For "linear": each class's log odds against the first, for a unit of each input."""
+        """For "linear": each class's log odds against the first, for a unit of each input.
+
+        The intercept is the shared one. `model.of(site).coefficients` has a site's own.
+        """
         network = self[-1]
         if type(network) is not ensemble.Linear:
             raise InputError('only the model "linear" has coefficients')

@@ -31,14 +31,15 @@ class Run:
 
     recipe: as it was trained, with what the data decided filled in.
     history: a row a round, with the test `accuracy`, `balanced_accuracy` and `loss` (and `auc`
-        where that is the metric), and the `train_loss`.
+        where that is the metric), and the `train_loss`. The models for tables add the
+        `validation_loss`, and their test columns are those of the best round so far.
     clients: a row a client, with its sizes and the same metrics on its own test samples.
     model: what was scored, on the CPU in eval mode; `model[-1]` is the network itself.
     seconds: each round's training time.
     tested, answers: the test samples that have a client, and their log-probabilities.
     unvouched: the classes that made it run step by step, since nobody vouched for them.
     out_of_fold: for the models of tables, each training row's log-probabilities by the member
-        that held it out.
+        that held it out, or NaN if none did.
     """
 
     federation: Federation
@@ -60,8 +61,9 @@ class Run:
 
     @property
     def score(self) -> float:
-        """The metric's mean over the last five rounds."""
-        return metrics.score(self.history[self.metric])
+        """The metric's mean over the last five rounds, or its value in the round that was kept."""
+        curve = self.history[self.metric]
+        return metrics.score(curve.tail(1) if self.recipe.is_folded else curve)
 
     @property
     def confusion(self) -> pd.DataFrame:
@@ -93,6 +95,9 @@ class Run:
             f"{self.algorithm} on {self.federation}: {metrics.NAMES[self.metric]} "
             f"{'unknown' if np.isnan(last) else f'{last:.1%}'} after {len(self.history)} rounds"
         ]
+        if self.recipe.is_folded:
+            best = validation.best_round(self.history.to_dict("records"))
+            lines[0] += f", of which round {best} is kept"
         if self.unvouched:
             lines.append(
                 f"Your own code ({', '.join(self.unvouched[:3])}) ran step by step, as written. "
@@ -128,7 +133,7 @@ def train(
     """
     federation = federation.reread()
     recipe = federation.resolve(recipe)
-    algorithm = algorithms.resolve(algorithm or algorithms.default_for(recipe))
+    algorithm = algorithms.resolve(algorithm or algorithms.default_for(federation, recipe))
     resources = Resources(device, lanes=lanes, compile=compile, stacked=stacked, replay=replay)
     simulation = Simulation(federation, algorithm, recipe, seed, resources)
     path = None

@@ -103,7 +103,7 @@ def search(
             Halving(trials, recipe.rounds, budget).finish(listed)
         else:
             spent = _race(trials, *consult(catalogue, candidates, recipe), budget)
-    own = Trial(algorithms.default_for(recipe), recipe.learning_rate)
+    own = Trial(algorithms.default_for(federation, recipe), recipe.learning_rate)
     winner, gain, verdict = conclude(trials.finalists(), own, len(trials.curves))
     table = trials.table()
     curves = pd.DataFrame([pd.Series(curve, dtype=float) for curve in trials.curves.values()])
@@ -124,7 +124,7 @@ def _for_tables(
     federation: Federation, recipe: Recipe, candidates: Sequence[FedAvg | str] | None
 ) -> list[Trial]:
     """Each changes one thing about the default. All can finish, since they stop by themselves."""
-    own = Trial(algorithms.default_for(recipe), recipe.learning_rate)
+    own = Trial(algorithms.default_for(federation, recipe), recipe.learning_rate)
     named = {} if candidates is None else name_each(candidates, recipe)
     refuse_private(named.values())
     rivals = [Trial(algorithm, own.learning_rate) for algorithm in named.values()]

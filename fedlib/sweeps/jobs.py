@@ -85,7 +85,7 @@ class Job(AnyJob):
     stop: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        algorithm = self.algorithm or algorithms.default_for(self.federation.resolve(self.recipe))
+        algorithm = self.algorithm or algorithms.default_for(self.federation, self.recipe)
         object.__setattr__(self, "algorithm", algorithms.resolve(algorithm))
         if self.stop is not None:
             check_count("stop", self.stop)
@@ -125,7 +125,8 @@ class Job(AnyJob):
         metric = record["specification"]["recipe"].get("metric", "accuracy")
         curve = record.get("history", {}).get(metric, [])
         best = max((value for value in curve if value is not None), default=math.nan)
-        return {"metric": metric, "score": metrics.score(curve), "best": best}
+        kept = curve[-1:] if self.recipe.is_folded else curve  # its best round
+        return {"metric": metric, "score": metrics.score(kept), "best": best}
 
 
 def short(columns: dict[str, list]) -> dict[str, list]:

@@ -17,9 +17,9 @@ def has_own_layers(model: nn.Module) -> bool:
 
 def unvouched(algorithm: FedAvg, model: nn.Module) -> list[str]:
     """The names of the classes that run a user's code, for which nobody has vouched."""
-    inner_first = reversed(list(parts_of(algorithm)))  # a wrapper is named only for its own code
-    parts: list[object] = [part for part in inner_first if not authorship.is_vouched_for(part)][:1]
-    parts += [layer for layer in model.modules() if not _is_vouched_for(layer)]
+    # A wrapper is named only if what it wraps is vouched for.
+    innermost = [part for part in parts_of(algorithm) if not authorship.is_vouched_for(part)][-1:]
+    parts = [*innermost, *(layer for layer in model.modules() if not _is_vouched_for(layer))]
     return list(dict.fromkeys(type(part).__name__ for part in parts))
 
 
