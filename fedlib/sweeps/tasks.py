@@ -28,10 +28,10 @@ class Task:
             federation = job.federation.reread()
         else:
             # A user's data is read now and travels with the job, so it cannot change under its key.
-            if id(data) not in read:
-                read[id(data)] = sources.load_once(data, seed, read)
-            self.data_digest = read[id(data)].digest
-            federation = job.federation.reread(read[id(data)])
+            if (id(data), seed) not in read:  # the seed draws its hold-out
+                read[id(data), seed] = sources.load_once(data, seed, read)
+            self.data_digest = read[id(data), seed].digest
+            federation = job.federation.reread(read[id(data), seed])
         placed = job.on(federation)
         self.job = dataclasses.replace(placed, recipe=placed.resolved_recipe())
         self.specification = self.fresh_job().whole_specification()
