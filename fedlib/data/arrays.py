@@ -14,9 +14,9 @@ from PIL import Image
 from fedlib.data import names
 from fedlib.data.dataset import Samples
 from fedlib.data.images.decoding import decode
-from fedlib.data.labels import as_column, to_numpy, under_one_list
+from fedlib.data.labels import to_numpy, under_one_list
 from fedlib.data.preparation import as_array
-from fedlib.data.rows import Rows
+from fedlib.data.rows import Rows, by_split
 from fedlib.errors import InputError
 from fedlib.memory import check_data_fits
 
@@ -40,15 +40,11 @@ def read_npz(file: Path, reading: names.Reading) -> Rows:
         x = find(split, ["x", "images"], "its samples")
         y = find(split, label_names, "its labels")
         clients = find(split, client_names, "client_column" if reading.client_column else "")
-        if y is not None:
-            parts[split] = _checked(file, split, x, y, clients)
-    return Rows(
-        x=_joined({split: part.x for split, part in parts.items()}),
-        y=np.concatenate([part.y for part in parts.values()]),
-        client=np.concatenate([np.full(len(p.y), p.clients, object) for p in parts.values()]),
-        split=np.repeat(list(parts), [len(part.y) for part in parts.values()]),
-        class_names=arrays["class_names"].tolist() if "class_names" in arrays else None,
-    )
+        if y is not None and x is None:
+            raise InputError(f"{file} has {split} labels, but no x_{split}")
+        if y is not None and x is not None:
+            parts[split] = Samples(x, y, clients)
+    return Rows(parts, arrays["class_names"].tolist() if "class_names" in arrays else None)
 
 
 def _arrays_in(file: Path) -> dict[str, np.ndarray]:
@@ -63,36 +59,6 @@ def _arrays_in(file: Path) -> dict[str, np.ndarray]:
         raise InputError(f"{file} is not a readable NPZ of plain arrays: {error}") from error
 
 
-def _checked(
-    file: Path, split: str, x: np.ndarray | None, y: np.ndarray, clients: np.ndarray | None
-) -> Samples:
-    """Once the splits are joined, a column of another length would shift every later row."""
-    if x is None or not x.ndim or not x.size:
-        raise InputError(f"{file} has {split} labels, but no x_{split}")
-    y = as_column(f"y_{split}", y)
-    clients = None if clients is None else as_column(f"{split}_clients", clients)
-    for name, column in ((f"y_{split}", y), (f"{split}_clients", clients)):
-        if column is not None and len(column) != len(x):
-            raise InputError(f"x_{split} has {len(x):,} rows, but {name} has {len(column):,}")
-    return Samples(x, y, clients)
-
-
-def _joined(splits: dict[str, np.ndarray]) -> np.ndarray:
-    """NumPy would quietly join pixels from 0 to 255 with floats from 0 to 1."""
-    train = splits["train"]
-    if len(splits) == 1:
-        return train
-    for split, x in splits.items():
-        alike = x.dtype == train.dtype or x.dtype.kind == train.dtype.kind != "u"
-        if not alike or x.shape[1:] != train.shape[1:]:
-            raise InputError(
-                f"x_train holds {train.dtype} samples of shape {train.shape[1:]}, "
-                f"but x_{split} {x.dtype} of shape {x.shape[1:]}"
-            )
-    check_data_fits("joining the splits", sum(x.nbytes for x in splits.values()))
-    return np.concatenate(list(splits.values()))
-
-
 def from_torch(train: Any, test: Any = None, image_size: int | None = None) -> Rows:
     """Read torch data sets of (sample, label) pairs once; their transforms are not run again."""
     sets = {"train": train} if test is None else {"train": train, "test": test}
@@ -104,14 +70,16 @@ def from_torch(train: Any, test: Any = None, image_size: int | None = None) -> R
     places = [(data, row) for data in sets.values() for row in range(len(data))]
     samples, labels = zip(*(data[row][:2] for data, row in places), strict=True)
     y, class_names = _numbered(labels, [_class_names(data, row) for data, row in places])
-    decoded = isinstance(samples[0], Image.Image)
-    if decoded:
+    splits = np.repeat(list(sets), sizes)
+    if isinstance(samples[0], Image.Image):
         x = decode([(f"sample {row}", image) for row, image in enumerate(samples)], image_size)
-    else:
-        arrays = [to_numpy(sample) for sample in samples]
-        parts = {"train": arrays[: len(train)], "test": arrays[len(train) :]}
-        x = _joined({split: as_array(f"x_{split}", parts[split]) for split in sets})
-    return Rows(x, y, np.full(len(y), None), np.repeat(list(sets), sizes), class_names, decoded)
+        return Rows(by_split(x, y, np.full(len(y), None), splits), class_names, decoded=True)
+    parts = {}
+    for split in sets:  # each by itself: NumPy would join pixels from 0 to 255 with floats
+        rows = np.flatnonzero(splits == split)
+        x = as_array(f"x_{split}", [to_numpy(samples[row]) for row in rows])
+        parts[split] = Samples(x, y[rows])
+    return Rows(parts, class_names)
 
 
 def _numbered(

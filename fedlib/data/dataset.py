@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from fedlib.data import holdout
-from fedlib.data.labels import as_column, encode, is_labelled, name_classes, positions_in
+from fedlib.data.labels import as_column, encode, is_labelled, name_classes, positions_in, to_numpy
 from fedlib.data.preparation import (
     Images,
     Numbers,
@@ -84,23 +84,24 @@ class Dataset:
         self.given_rows: np.ndarray | None = None  # of the training samples, then any held out
         self.groups: np.ndarray | None = None  # a number that a person's training samples share
         self.parts: dict[str, Samples] = {}
-        if isinstance(x_train, pd.DataFrame):
-            sheet = Sheet("x_train", x_train)
-            schema = schema or infer([sheet])
-            groups = schema.read_groups([sheet]) if groups is None else groups
         given: dict[str, tuple] = {
             "train": (x_train, y_train, clients),
             "test": (x_test, y_test, test_clients),
         }
         given["validation"] = (*(validation or (None, None)), None)[:3]
+        sheets = {
+            part: Sheet(f"x_{part}", x)
+            for part, (x, _, _) in given.items()
+            if isinstance(x, pd.DataFrame)
+        }
+        if "train" in sheets:
+            schema = schema or infer([sheets["train"]])
+            groups = _people(schema, sheets) if groups is None else groups
         for part, (x, y, owners) in given.items():
-            if x is not None:
-                x = (
-                    self._as_array(f"x_{part}", x, copy)
-                    if schema is None
-                    else _read(part, x, schema)
-                )
-                self._add(part, x, y, owners)
+            if x is not None and schema is not None:
+                self._add(part, _read(part, sheets.get(part, x), schema), y, owners)
+            elif x is not None:
+                self._add(part, self._as_array(f"x_{part}", x, copy), y, owners)
         self._check_parts()
         self._number_classes(class_names)
         if groups is not None:
@@ -126,17 +127,19 @@ class Dataset:
 
     def _add(self, part: str, x: np.ndarray, y: Any, owners: Any) -> None:
         owners_name = "clients" if part == "train" else f"{part}_clients"
-        owners = None if owners is None else as_column(owners_name, owners)
-        samples = Samples(x, as_column(f"y_{part}", y), owners)
-        for name, column in ((f"y_{part}", samples.y), (owners_name, owners)):
+        y = as_column(f"y_{part}", y)
+        owners = None if owners is None else np.atleast_1d(to_numpy(owners))
+        for name, column in ((f"y_{part}", y), (owners_name, owners)):
             if column is not None and len(column) != len(x):
                 raise InputError(f"x_{part} has {len(x):,} rows, but {name} has {len(column):,}")
-        labelled = is_labelled(samples.y)
+        samples = Samples(x, y, owners)
+        labelled = is_labelled(y)
         if not labelled.all():
-            self.notes.append(
-                f"{(~labelled).sum():,} {part} samples have no label, and are left out"
-            )
+            count = (~labelled).sum()
+            self.notes.append(f"{count:,} {part} samples have no label, and are left out")
             samples = samples.take(labelled)
+        if owners is not None:
+            samples = samples._replace(clients=as_column(owners_name, samples.clients))
         if part == "train":
             self.given_rows = np.flatnonzero(labelled)
         if labelled.any():
@@ -175,14 +178,18 @@ class Dataset:
             raise InputError(f"x_train has {self.given_count:,} rows, but groups has {len(ids):,}")
         distinct, groups = encode(ids[self.given_rows])
         owners = self.parts["train"].clients
-        if owners is not None and pd.Series(groups).groupby(owners).nunique().max() == 1:
+        pairs = set() if owners is None else set(zip(owners, groups, strict=True))
+        if len(pairs) == len(distinct) == len({owner for owner, _ in pairs}):
             self.notes.append("each client is one person, who is both trained and scored on")
         elif len(distinct) < len(groups):
             self.groups = groups
 
     def together(self) -> np.ndarray | None:
         """A number shared by training samples that must not be parted: a person's, or copies."""
-        return holdout.copies(self.parts["train"].x) if self.groups is None else self.groups
+        ties = [
+            ids for ids in (self.groups, holdout.copies(self.parts["train"].x)) if ids is not None
+        ]
+        return holdout.linked(ties) if ties else None
 
     def _hold_out(self, seed: int) -> None:
         samples = self.parts["train"]
@@ -348,10 +355,19 @@ class Dataset:
         return as_html(self.summary, *self._details(), *report, index=False)
 
 
+def _people(schema: Schema, sheets: dict[str, Sheet]) -> np.ndarray | None:
+    groups = schema.read_groups(list(sheets.values()))
+    if groups is None:
+        return None
+    split = np.repeat(list(sheets), [len(sheet.frame) for sheet in sheets.values()])
+    holdout.warn_of_shared_people(groups, split)
+    return groups[split == "train"]
+
+
 def _read(part: str, x: Any, schema: Schema) -> np.ndarray:
     """A reader gives a table's values. A user gives its DataFrame."""
-    if isinstance(x, pd.DataFrame):
-        return schema.read_inputs(Sheet(f"x_{part}", x))
+    if isinstance(x, Sheet):
+        return schema.read_inputs(x)
     if not schema.with_role("label") or np.shape(x)[1:] != (len(schema.inputs),):
         raise InputError(f"a table's columns go by name, so x_{part} must be a DataFrame")
     return x

@@ -1,6 +1,8 @@
 """Drawing samples to score on: from every class and client, and no copy of a training row."""
 
 import hashlib
+import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -107,6 +109,13 @@ def linked(ids: Sequence[np.ndarray]) -> np.ndarray:
     links = np.tile(rows, len(ids)), np.concatenate(firsts)
     graph = sparse.coo_array((np.ones(len(links[0])), links), (len(rows), len(rows)))
     return sparse.csgraph.connected_components(graph, directed=False)[1]
+
+
+def warn_of_shared_people(groups: np.ndarray, split: np.ndarray) -> None:
+    for first, second in itertools.combinations(("train", "validation", "test"), 2):
+        if shared := np.isin(groups[split == second], groups[split == first]).sum():
+            text = f"{shared:,} of the given {second} rows share an id with a {first} row"
+            warnings.warn(f"{text}; if they are the same people, scores are too high", stacklevel=2)
 
 
 def copies(x: np.ndarray | pd.DataFrame) -> np.ndarray | None:

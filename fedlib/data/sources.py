@@ -98,7 +98,8 @@ def _read(data: Any, test: Any, reading: Reading, image_size: int | None, seed: 
     if isinstance(data, torch.utils.data.Dataset):
         return as_dataset("the data", arrays.from_torch(data, test, image_size), seed)
     if isinstance(data, pd.DataFrame):
-        return as_dataset("the table", tables.read(tables.open_frames(data, test), reading), seed)
+        opened = tables.open_frames(data, test, reading)
+        return as_dataset("the table", tables.read(opened, reading), seed)
     if not is_built_in(data):
         path = _path_to(data)
         return as_dataset(path, cache.read(path, reading, image_size), seed)

@@ -438,10 +438,10 @@ def test_npz_samples_pair_with_their_own_labels_and_text_keeps_its_name(tmp_path
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        ({"x_test": GREY / 255}, "x_train holds uint8.*x_test float64"),
-        ({"x_test": GREY[:, :5]}, r"x_test uint8 of shape \(5, 8\)"),
+        ({"x_test": GREY / 255}, "x_train holds uint8.*x_test float32"),
+        ({"x_test": GREY[:, :5]}, r"x_test uint8 of shape \(5, 8, 1\)"),
         ({"y_train": Y[1:], "y_test": [*Y, 0]}, "x_train has 24 rows, but y_train has 23"),
-        ({"client": Y[1:]}, "x_train has 24 rows, but train_clients has 23"),
+        ({"client": Y[1:]}, "x_train has 24 rows, but clients has 23"),
     ],
 )
 def test_npz_splits_that_do_not_match_are_not_joined(changed, message, tmp_path):

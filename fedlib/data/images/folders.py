@@ -15,7 +15,7 @@ import numpy as np
 from fedlib.data.images.decoding import decode
 from fedlib.data.labels import as_name
 from fedlib.data.names import ROLES, split_in, splits_among, visible
-from fedlib.data.rows import Rows
+from fedlib.data.rows import Rows, by_split
 from fedlib.errors import InputError
 
 SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff")
@@ -169,10 +169,7 @@ def _decoded(tree: Tree, by_client: bool, image_size: int | None) -> Rows:
             raise InputError(f"the {split} set has a class {min(strangers)!r} that training lacks")
         owned = by_client and min(map(len, files.values())) > 1
         clients += [names[0] if owned else None for names in files.values()]
-    return Rows(
-        x=decode([(str(file), file) for files in tree.values() for file in files], image_size),
-        y=np.concatenate(list(labels.values())),
-        client=np.array(clients, object),
-        split=np.repeat(list(tree), [len(files) for files in tree.values()]),
-        decoded=True,
-    )
+    x = decode([(str(file), file) for files in tree.values() for file in files], image_size)
+    y = np.concatenate(list(labels.values()))
+    splits = np.repeat(list(tree), [len(files) for files in tree.values()])
+    return Rows(by_split(x, y, np.array(clients, object), splits), decoded=True)

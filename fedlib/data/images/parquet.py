@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from fedlib.data import names
 from fedlib.data.images.decoding import Picture, decode
 from fedlib.data.labels import UNLABELLED, under_one_list
-from fedlib.data.rows import Rows
+from fedlib.data.rows import Rows, by_split
 from fedlib.data.tables.reading import splits_of
-from fedlib.data.tables.sheets import read_parquet
+from fedlib.data.tables.sheets import Sheet, read_parquet
 from fedlib.errors import InputError
 from fedlib.memory import check_data_fits
 
@@ -77,7 +77,7 @@ def read(root: Path, files: list[Path], reading: names.Reading, image_size: int 
     for file, (split, rest) in places.items():
         table = read_parquet(file, but=_image_column(file))
         labels.append(_labels(file, table, reading, split))
-        splits.extend(splits_of(file, table.to_pandas(ignore_metadata=True), split))
+        splits.extend(splits_of(Sheet(file, table.to_pandas(ignore_metadata=True)), split))
         column = names.find_clients(file, table.column_names, reading, split in (None, "train"))
         owner = rest if rest and reading.layout == "clients" else None
         clients += table[column].to_pylist() if column else [owner] * len(table)
@@ -87,8 +87,8 @@ def read(root: Path, files: list[Path], reading: names.Reading, image_size: int 
         raise InputError(f"{root} has a test split but nothing to train on")
     numbered, class_names = under_one_list(labels)
     x = decode(StoredPictures(list(places)), image_size)
-    y = np.concatenate(numbered)
-    return Rows(x, y, np.array(clients, object), np.array(splits), class_names, decoded=True)
+    parts = by_split(x, np.concatenate(numbered), np.array(clients, object), np.array(splits))
+    return Rows(parts, class_names, decoded=True)
 
 
 def _labels(

@@ -120,11 +120,8 @@ class Encoding:
             return
         own = {name: place for place, name in enumerate(self.kept, 1 if self.gaps else 0)}
         rare = x.shape[1] - 1 if self.pooled else -1
-        places = [
-            *(own.get(name, rare) for name in column.categories),
-            rare,
-            0 if self.gaps else -1,
-        ]
+        places = [own.get(name, rare) for name in column.categories]
+        places += [rare, 0 if self.gaps else -1]  # for what is not listed, and for a gap
         chosen = np.array(places)[np.where(gaps, -1, values).astype(int)]
         x[chosen >= 0, chosen[chosen >= 0]] = 1
 
@@ -246,8 +243,14 @@ class Table:
         return pd.DataFrame({"column": list(done), "treatment": list(done.values())})
 
     def to_dict(self) -> dict[str, Any]:
-        encodings = [vars(encoding) for encoding in self.encodings]
-        return vars(self) | {"schema": self.schema.to_dict(), "encodings": encodings}
+        """Without the names of categories that too few of the training rows hold."""
+        schema = self.schema.to_dict()
+        for column, encoding, _ in self._columns():
+            told = {name.lower() for name in (*encoding.kept, *self.schema.missing)}
+            if column.categories:
+                common = [name for name in column.categories if name.lower() in told]
+                schema["columns"][column.name]["categories"] = common
+        return vars(self) | {"schema": schema, "encodings": list(map(vars, self.encodings))}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Table":
@@ -259,16 +262,10 @@ class Table:
 
 def _from_format_2(stored: dict[str, Any]) -> Table:
     """Those runs stored no units, and of a date's format only whether its day came first."""
-    days = [mark.join(["1", "2", year]) for mark in "/.-" for year in ("03", "2003")]
-    days += ["1 Feb 03", "1-Feb-03", "1 Feb 2003", "1-Feb-2003", "Feb 1 2003", "Feb 1, 2003"]
-    clocks = ("", " 4:05", " 4:05:06", " 4:05:06.7", " 4:05 PM", " 4:05:06 PM")
-    examples = ["Feb 2003", *(day + clock for day in days for clock in clocks)]
-    unused = {True: ("%y", "%m"), False: ("%y", "%d/", "%d.", "%d-%m"), None: ("%y",)}
-    formats = [form for example in examples for form in cells.date_formats(example)]
-    formats = [form for form in formats if not form.startswith(unused[stored["day_first"]])]
+    firsts = {True: ["%d"], False: ["%m"], None: []}[stored["day_first"]]
     said: dict[str, dict[str, Any]] = {
-        "number": {"unit": cells.ANY_UNIT},
-        "date": {"formats": formats, "last_year": 2068},
+        "number": {"unit": cells.ANY},
+        "date": {"formats": [cells.ANY, *firsts], "last_year": 2068},
     }
     columns, encodings = [], []
     for old in stored["columns"]:

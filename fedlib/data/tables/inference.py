@@ -1,6 +1,6 @@
 """The rules by which a schema is inferred, once, from all of a federation's tables."""
 
-import itertools
+import contextlib
 import re
 import warnings
 from collections import Counter
@@ -13,157 +13,185 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedlib.data.tables import cells
-from fedlib.data.tables.cells import column_key, joined, key_of, matches
-from fedlib.data.tables.schema import FEWEST_ROWS, MISSING, MOST_CATEGORIES, Column, Schema
+from fedlib.data.tables.cells import column_key, joined, matches
+from fedlib.data.tables.schema import ERROR, FEWEST_ROWS, MISSING, MOST_CATEGORIES, Column, Schema
 from fedlib.data.tables.sheets import Misfit, Sheet
 from fedlib.errors import InputError
 
-HANDFUL = 12  # of distinct numbers, which may be codes
+FEW = 5  # distinct numbers, beside which any word is one more code
+HANDFUL = 12  # distinct numbers, beside which a rank such as 3+ is
 MANY = 20  # distinct values, which may be ids
 MOST_CLASSES = 100
+RANK = r"^[<>≤≥]=? ?\d+$|^\d+ ?(\+|- ?\d+$|or |(st|nd|rd|th)$)|^\d[A-Da-d]$"
+FRACTION = r"\d[.,]\d*[1-9]"
+CODE = r"^\D*\d[\d-]*$|^[\da-fA-F-]{8,}$"
+TOTAL = r"(?i)\W*((sub|grand) ?)?(totals?|sum)\b.*"
+ANSWERS = ({"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"})
 
 # Names are matched as lower-case words: PatientID and patient_id are both "patient id".
 PEOPLE = "patient|subject|subj|person|participant|respondent|customer|user|member|student|employee"
 THINGS = "record|case|sample|row|visit|encounter|admission|stay|study|account|serial|unique"
+THINGS += "|nhs|hospital"
 NUMBER = "id|no|nr|nbr|num|number|code|key|identifier|#"
 PERSON_ID = rf"(.* |u|unique)?({PEOPLE}|pat|pt) ?id|({PEOPLE}|pat|pt) ?({NUMBER}|name)"
 PERSON_ID += rf"|({PEOPLE})\w*id|unique ?pid|id|mrn|ssn"
-PERSON = rf"{PEOPLE}|(full )?name|e ?mail"  # an id only if its values agree
 OTHER_ID = rf".* id|id .*|({THINGS}) ?({NUMBER})|({THINGS})\w*id|([peu]|[gu]u)id|identifier"
-ROW_NUMBER = r"unnamed.*|index( level \d)?|idx|rows?|row ?names?|no|nr|#"
-CODE = r"^\D*\d[\d-]*$|^[\da-fA-F-]{8,}$"
-SUMMARY = r"(?i)\W*((sub|grand) ?)?(totals?|sum|mean|average)\b.*"
+ROW_NAMES = r"unnamed.*|index level \d|row ?names?"  # as programs write them
+# These are ids only if their values agree.
+PERSON = rf"{PEOPLE}|(full )?name|e ?mail"
+WORDS_IN_ID = r"\w*(a|o|b|lip|val|sol|ac|ov|gr|br|lu|qu|hum)id"  # paid, thyroid, lipid and the like
+THING = rf"case|record|sample|family|household|animal|child|idcode|(?!{WORDS_IN_ID}$)\w+id"
+ROW_NUMBER = "index|idx|row|no|nr|#"
+KINDS_OF_THING = r".*\b(type|category|status|diag\w*|dx\d*|icd\d*|zip\w*|post ?code)\b.*"
+COUNT = r"(.* )?(los|stay|days|nights|hours|count|visits)|(n|num|number of|time in|days) .*"
+
+# How like an id a column is, from most to least. The first three are notes in a schema.
+A_PERSON = "it looks like a person's id"
+A_THING = "it looks like an id"
+A_ROW = "it seems to identify rows"
+PERHAPS = "it may be an id"
 
 
 def infer(
     sheets: Sequence[Sheet],
-    roles: dict[str, str] | None = None,
+    given: Sequence[Column] = (),
     codes: Sequence[str] = (),
     ignore: Sequence[str] = (),
 ) -> Schema:
-    """`roles` has the given roles, by `column_key`, and `codes` the columns given as categories."""
-    roles = roles or {}
+    """From training rows. `given` are the columns whose roles are known, and `codes` categories."""
     coded = set(map(column_key, codes))
     ignored = set(map(column_key, ignore))
+    known = {column_key(column.name): column for column in given}
     names: dict[str, str] = {}
-    for name in itertools.chain(*(sheet.names for sheet in sheets)):
+    for name in [*(name for sheet in sheets for name in sheet.names), *known]:
         names.setdefault(column_key(name), name)
-    given = {key: Column(names[key], role) for key, role in roles.items()}
-    for key, role in roles.items():
-        if role == "label":
-            given[key] = _label(sheets, names[key], key in coded)
-            sheets = [s.take(Schema((given[key],)).read_labels(s) >= 0) for s in sheets]
-    columns = [
-        given.get(key) or _column(sheets, name, key in coded, key in ignored)
-        for key, name in names.items()
-    ]
-    return Schema(tuple(_settle_groups(columns)), decimal=_common_mark(sheets, columns))
-
-
-def _common_mark(sheets: Sequence[Sheet], columns: list[Column]) -> str:
-    numbers = [column.name for column in columns if column.kind == "number"]
-    marks = {cells.decimal_mark(map(sheet.cells, numbers)) for sheet in sheets}
-    return marks.pop() if len(marks) == 1 else ""
-
-
-def _column(sheets: Sequence[Sheet], name: str, is_coded: bool, is_ignored: bool) -> Column:
-    ignored = Column(name, "ignored", note="it is in `ignore`")
-    if is_ignored and not _is_named(name, f"{PERSON_ID}|{PERSON}|{OTHER_ID}"):
-        return ignored
-    seen = _Seen(name, [sheet for sheet in sheets if name in sheet])
-    role = _id_role(seen)
-    is_coded |= seen.is_categorical and role != "group"
-    if role == "group" and (not is_coded or seen.count > MANY and _is_named(name, PERSON_ID)):
-        return Column(name, "group", note="it looks like an id")
-    if is_ignored:
-        return ignored
-    if role == "ignored" and not is_coded:
-        return Column(name, "ignored", note="it identifies rows")
-    _check_alike(seen, sheets, is_coded)
-    if role and not is_coded:
-        advice = "looks like an id, but is an input; if it tells people apart"
-        warnings.warn(f"{name!r} {advice}, give it as group_column", stacklevel=2)
-    return _input(seen, is_coded or role == "codes")
+    columns = []
+    for key, name in names.items():
+        if key in known:
+            columns.append(known[key])
+        elif key in ignored:
+            columns.append(_ignored(sheets, name))
+        else:
+            columns.append(_column(sheets, name, key in coded))
+    schema = Schema(tuple(_settle_groups(columns)))
+    _announce_ids(schema)
+    numbers = [column.name for column in schema.inputs if column.kind == "number"]
+    marks = {sheet.decimal_mark(numbers) for sheet in sheets}
+    return replace(schema, decimal=marks.pop() if len(marks) == 1 else "")
 
 
 class _Seen:
     """One column's cells in each file that has it, and their distinct values without gaps."""
 
-    def __init__(self, name: str, sheets: list[Sheet]) -> None:
+    def __init__(self, sheets: Sequence[Sheet], name: str) -> None:
         self.name = name
-        self.sheets = sheets
-        self.cells = [sheet.cells(name).drop_null() for sheet in sheets]
+        self.words = _words(name)
+        self.sheets = [sheet for sheet in sheets if name in sheet]
+        self.cells = [sheet.cells(name).drop_null() for sheet in self.sheets]
         self.distinct = [cells.without(own.unique(), MISSING).drop_null() for own in self.cells]
-        self.count = sum(map(len, self.distinct))
+        self.sample = joined([values[:2000] for values in self.distinct]).unique()
+        self.count = max(len(self.sample), *map(len, self.distinct))
         self.rows = sum(map(len, self.cells))
-        self.kind = _kind(self.distinct)
-        types = [sheet.column(name).dtype for sheet in sheets]
-        self.is_categorical = any(isinstance(dtype, pd.CategoricalDtype) for dtype in types)
+        self.kind = _kind(self.sample)
+
+    def is_named(self, pattern: str) -> bool:
+        return bool(re.fullmatch(pattern, self.words))
 
 
-def _input(seen: _Seen, is_coded: bool) -> Column:
+def _words(name: str) -> str:
+    return re.sub(r"[\s_.-]+|(?<=[a-z])(?=[A-Z])", " ", name).lower().strip()
+
+
+def _ignored(sheets: Sequence[Sheet], name: str) -> Column:
+    """An id still keeps its rows together."""
+    with contextlib.suppress(Misfit):  # it may be ignored because it cannot be read
+        seen = _Seen(sheets, name)
+        likeness = _likeness(seen)
+        if _role(seen, likeness) == "group":
+            return Column(name, "group", note=likeness)
+        _warn_of_likeness(name, likeness, "is ignored, and groups no rows")
+    return Column(name, "ignored", note="it is in `ignore`")
+
+
+def _column(sheets: Sequence[Sheet], name: str, is_coded: bool) -> Column:
+    seen = _Seen(sheets, name)
     if not seen.kind:
-        return Column(seen.name, "ignored", note="it is empty")
-    if is_coded or seen.kind == "category":
-        counts = _merged(_count(seen.cells))[0]
-        common = [name for name, count in counts.most_common() if count >= FEWEST_ROWS]
-        listed = sorted(common[:MOST_CATEGORIES], key=lambda name: (name.casefold(), name))
-        return Column(seen.name, kind="category", categories=tuple(listed))
-    if seen.kind == "date":
-        return Column(seen.name, kind="date", formats=_formats(seen.distinct))
-    if seen.kind == "duration":
-        return Column(seen.name, kind="duration")
-    return Column(seen.name, kind="number", unit=_unit(next(filter(len, seen.distinct))))
+        return Column(name, "ignored", note="it is empty")
+    likeness = _likeness(seen)
+    role = _role(seen, likeness)
+    is_coded |= role != "group" and any(s.column(name).dtype == "category" for s in seen.sheets)
+    is_person = seen.is_named(PERSON_ID) and seen.count > MANY
+    if role != "input" and (is_person or not is_coded):
+        return Column(name, role, seen.kind, note=likeness)
+    if lacking := [sheet.source for sheet in sheets if name not in sheet]:
+        problem = f"{seen.sheets[0].source} has a column {name!r} that {lacking[0]} lacks"
+        raise Misfit(f"{problem}; rename it, or name it in `ignore`", name)
+    return _categories(seen) if is_coded else _input(seen, likeness)
 
 
-def _check_alike(seen: _Seen, sheets: Sequence[Sheet], is_coded: bool) -> None:
-    """Every file must have the column, with numbers in one unit or with none."""
+def _input(seen: _Seen, likeness: str) -> Column:
     name = seen.name
-    for sheet in sheets:
-        if name not in sheet:
-            problem = f"{seen.sheets[0].source} has a column {name!r} that {sheet.source} lacks"
-            raise Misfit(f"{problem}; rename it, or name it in `ignore`", name)
-    if is_coded or len(sheets) == 1 or seen.kind in ("date", "duration"):
-        return
+    _warn_of_likeness(name, likeness, "is an input")
+    if seen.kind == "date":
+        return Column(name, kind="date", formats=_formats(seen.distinct))
+    if seen.kind == "duration":
+        return Column(name, kind="duration")
+    _check_alike(seen)
+    if seen.kind == "category" or likeness == A_THING:
+        return _categories(seen)
+    return Column(name, kind="number", unit=_unit(seen.sample))
+
+
+def _categories(seen: _Seen) -> Column:
+    counts = _merged(_without_marks(cells.count_names(joined(seen.cells))))[0]
+    common = [name for name, count in counts.most_common(MOST_CATEGORIES) if count >= FEWEST_ROWS]
+    common.sort(key=lambda name: (name.casefold(), name))
+    return Column(seen.name, kind="category", categories=tuple(common))
+
+
+def _check_alike(seen: _Seen) -> None:
+    """The files must all have numbers in one unit, or all have words."""
     examples = {}
-    for sheet, values in zip(sheets, seen.distinct, strict=True):
-        kind = _kind([values])
-        if kind == "number" or kind == "category" and not _units(values[:200]):
-            way = _unit(values).lower() if kind == "number" else None
-            examples[way] = f"{values[0].as_py()!r} in {sheet.source}"
+    for sheet, values in zip(seen.sheets, seen.distinct, strict=True):
+        sample = cells.as_text(values[:200])
+        if len(seen.sheets) > 1 and (kind := _kind(sample)):
+            if kind == "number":
+                examples[_unit(sample)] = f"{values[0].as_py()!r} in {sheet.source}"
+            elif not _units(sample):
+                examples["words"] = f"{values[0].as_py()!r} in {sheet.source}"
     if len(examples) > 1:
+        problem = f"column {seen.name!r} holds {' but '.join(examples.values())}"
         advice = "write both alike, or name it in `ignore` or `categories`"
-        raise Misfit(f"column {name!r} holds {' but '.join(examples.values())}; {advice}", name)
+        raise Misfit(f"{problem}; {advice}", seen.name)
 
 
-def _kind(distinct: list[pa.Array]) -> str:
-    """What most of the distinct values are. Reading refuses the rest. "" if there are none."""
-    if all(cells.plain_numbers(values) is not None for values in distinct):
-        return "number" if any(map(len, distinct)) else ""
-    values = joined([values[:2000] for values in distinct]).unique()
+def _kind(values: pa.Array) -> str:
+    """What most of these distinct values are. Reading refuses the rest. "" if there are none."""
+    if cells.plain_numbers(values) is not None:
+        return "number" if len(values) else ""
     for kind, pattern in (("date", cells.DATE), ("duration", cells.DURATION)):
         if matches(values, pattern).mean() > 0.5:
             return kind
-    if matches(values, cells.TRUE_OR_FALSE).all():
-        return "number"
     units = _units(values)
     commonest = max(units.values(), default=0)
-    if commonest == len(values) or units.total() > HANDFUL and commonest > len(values) / 3:
+    if commonest == len(values) or matches(values, cells.TRUE_OR_FALSE).all():
         return "number"
-    return "category"
+    if units.total() > HANDFUL:
+        return "number" if commonest > len(values) / 3 else "category"
+    has_strays = commonest + matches(values, RANK).sum() < len(values)
+    is_measured = commonest > FEW or units.total() == len(values) and "" not in units
+    return "number" if has_strays and is_measured and commonest > len(values) / 2 else "category"
 
 
 def _units(values: pa.Array) -> Counter[str]:
-    """How many of the values are numbers in each unit. 1st and 2nd are no numbers."""
-    _, digits, units = cells.split_quantities(cells.as_text(values))
-    is_number = matches(digits, "|".join(cells.SPELLINGS.values()))
-    return Counter(units.filter(is_number & ~matches(units, "^(st|nd|rd|th)$")).to_pylist())
+    """How many of the values are numbers in each unit."""
+    _, digits, units = cells.split_quantities(values)
+    is_number = matches(digits, "|".join(cells.SPELLINGS.values())) & ~matches(values, RANK)
+    return Counter(units.filter(is_number).to_pylist())
 
 
 def _unit(values: pa.Array) -> str:
-    if cells.plain_numbers(values[:200]) is not None:
-        return ""
-    units = _units(values[:200])
+    units = _units(values) if cells.plain_numbers(values) is None else Counter()
     return max(units, key=units.__getitem__, default="")
 
 
@@ -179,13 +207,13 @@ def _formats(distinct: list[pa.Array]) -> tuple[str, ...]:
     return tuple(sorted(set.intersection(*fitting) or set.union(*fitting))) if fitting else ()
 
 
-def _count(pieces: Sequence[pa.Array]) -> Counter[str]:
-    """Without the marks of a gap. Beside other words "none" is a word, and beside "+" so is "-"."""
-    counts = cells.count_names(joined(pieces))
+def _without_marks(counts: Counter[str]) -> Counter[str]:
+    """Those of a gap. Beside other words "none" is a word, and beside "+" so is "-"."""
     marks = {"", *MISSING}
     if any(name.lower() not in marks and re.search(r"[^\d.-]", name) for name in counts):
         marks -= {"none", "-"} if "+" in counts else {"none"}
-    return Counter({name: count for name, count in counts.items() if name.lower() not in marks})
+    values = [name for name in counts if name.lower() not in marks and not re.match(ERROR, name)]
+    return Counter({name: counts[name] for name in values})
 
 
 def _merged(counts: Counter[str]) -> tuple[Counter[str], list[str]]:
@@ -196,145 +224,171 @@ def _merged(counts: Counter[str]) -> tuple[Counter[str], list[str]]:
     return merged, doubtful
 
 
-def _is_named(name: str, pattern: str) -> bool:
-    words = re.sub(r"[\s_.-]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    return bool(re.fullmatch(pattern, words.lower().strip()))
-
-
-def _id_role(seen: _Seen) -> str:
-    """For a column that looks like an id, by its name or by its values. "" for any other.
-
-    It is a "group" or "ignored", or an input about which to warn: "codes" or "numbers".
-    """
+def _likeness(seen: _Seen) -> str:
+    """How like an id the column is, by its name or by its values. "" if it is not."""
+    if seen.is_named(PERSON_ID):
+        return A_PERSON
+    is_varied = seen.count > min(MANY, seen.rows / 2)
     if seen.kind not in ("number", "category"):
         return ""
-    numbers = _whole_numbers(seen.cells) if seen.kind == "number" else None
-    if _names_people(seen, numbers is not None):
-        return "group"
-    is_varied = seen.count > MANY or seen.count > seen.rows / 2
-    if _is_named(seen.name, ROW_NUMBER) and is_varied and (numbers or seen.kind == "category"):
-        return "ignored"
-    if numbers and _is_running(numbers):
-        return "ignored"
-    if _is_named(seen.name, OTHER_ID) or _is_identifying_text(seen):
-        return _role_by_repeats(seen)
-    return "numbers" if numbers and seen.count > MANY and _may_number_people(numbers) else ""
+    if seen.is_named(ROW_NAMES) and is_varied:
+        return A_ROW
+    if seen.kind == "number" and matches(seen.sample, FRACTION).any():
+        return A_THING if seen.is_named(OTHER_ID) else ""
+    is_suspect = seen.is_named(f"{PERSON}|{THING}") and seen.count > 2
+    likeness = _likeness_of_name(seen, is_varied) or _likeness_of_values(seen)
+    return likeness or (PERHAPS if is_suspect else "")
 
 
-def _names_people(seen: _Seen, is_whole: bool) -> bool:
-    if _is_named(seen.name, PERSON) and seen.count > 2:
-        return is_whole or seen.kind == "category" and (seen.count > MANY or _are_codes(seen))
-    return _is_named(seen.name, PERSON_ID)
+def _likeness_of_name(seen: _Seen, is_varied: bool) -> str:
+    is_code = seen.kind == "number" or _are_codes(seen)
+    if seen.is_named(PERSON) and seen.count > (3 if is_code else MANY):
+        return A_PERSON
+    if seen.is_named(OTHER_ID) or seen.is_named(THING) and is_varied and is_code:
+        return A_THING
+    is_row_number = seen.is_named(ROW_NUMBER) and seen.name != "NO"  # nitric oxide
+    return A_ROW if is_row_number and is_varied else ""
 
 
-def _is_identifying_text(seen: _Seen) -> bool:
-    is_varied_text = seen.kind == "category" and seen.count > MANY
-    return is_varied_text and (seen.count > seen.rows / 2 or _are_codes(seen))
-
-
-def _role_by_repeats(seen: _Seen) -> str:
-    """An id that repeats is a group, unless a few values fill the column, as codes do."""
-    counts = pc.value_counts(cells.without(joined(seen.cells), MISSING).drop_null()).field("counts")
-    if seen.count == pc.sum(counts).as_py():
-        return "ignored"
-    seldom_repeats = len(counts) > seen.rows / 2
-    if (len(counts) > MANY or seldom_repeats) and pc.max(counts).as_py() <= max(2, seen.rows / 10):
-        return "group"
-    return "ignored" if seldom_repeats else "codes"
-
-
-def _whole_numbers(pieces: list[pa.Array]) -> list[np.ndarray] | None:
-    found = []
-    for piece in pieces:
-        first = cells.plain_numbers(piece[:50])
-        numbers = None if first is None or (first % 1).any() else cells.plain_numbers(piece)
-        if numbers is None or (numbers != numbers.round()).any():
-            return None
-        found.append(numbers)
-    return found
-
-
-def _may_number_people(numbers: list[np.ndarray]) -> bool:
-    """Whether they never fall down a file, or all have the same seven digits or more."""
+def _likeness_of_values(seen: _Seen) -> str:
+    if seen.kind == "category":
+        if seen.count > FEW and _are_codes(seen):
+            return A_THING if seen.count > MANY else PERHAPS
+        return A_ROW if seen.count > max(MANY, seen.rows / 2) else ""
+    numbers = [own for own in map(cells.plain_numbers, seen.cells) if own is not None]
+    if seen.count <= MANY or len(numbers) < len(seen.cells):
+        return ""
     everyone = np.concatenate(numbers)
+    least_step = min(np.diff(own).min(initial=1) for own in numbers)
+    counts_rows = len(everyone) - 1 <= np.ptp(everyone) < 1.25 * len(everyone)
+    rises = least_step > 0 and max(map(len, numbers)) > MANY
+    if rises or counts_rows and len(pd.unique(everyone)) == len(everyone):
+        return A_ROW
     digits = {len(f"{number:.0f}") for number in (everyone.min(), everyone.max())}
-    return all((np.diff(own) >= 0).all() for own in numbers) or len(digits) == 1 and min(digits) > 6
-
-
-def _is_running(numbers: list[np.ndarray]) -> bool:
-    """Whether they rise all the way down each file, or count the rows in some other order."""
-    if max(map(len, numbers)) <= MANY:
-        return False
-    if all((np.diff(own) > 0).all() for own in numbers):
-        return True
-    everyone = np.concatenate(numbers)
-    is_dense = len(everyone) - 1 <= np.ptp(everyone) < 1.25 * len(everyone)
-    return bool(is_dense and len(pd.unique(everyone)) == len(everyone))
+    is_long = len(digits) == 1 and min(digits) > 6
+    return PERHAPS if least_step >= 0 or is_long or seen.is_named(f".* ({NUMBER})") else ""
 
 
 def _are_codes(seen: _Seen) -> bool:
-    """Whether they are numbers behind one prefix, as P001 is, or long hexadecimal ones."""
-    values = joined([values[:2000] for values in seen.distinct])
-    prefixes = pc.replace_substring_regex(values, r"^[\da-fA-F-]{8,}$|\d.*", "").unique()
-    is_range = matches(values, r"^\d\d?\d?-\d\d?\d?$").all()
-    return bool(len(prefixes) <= len(seen.sheets) and matches(values, CODE).all() and not is_range)
+    """Whether they are numbers behind a few prefixes, as P001 is, or long hexadecimal ones."""
+    prefixes = pc.replace_substring_regex(seen.sample, r"^[\da-fA-F-]{8,}$|\d.*", "").unique()
+    is_range = matches(seen.sample, r"^[<>]?\d\d?\d?(-\d\d?\d?)?$").all()
+    is_alike = len(prefixes) <= max(3, len(seen.sheets))
+    return bool(is_alike and matches(seen.sample, CODE).all() and not is_range)
+
+
+def _role(seen: _Seen, likeness: str) -> str:
+    """An id that repeats is a group, unless a few values fill the column, as categories do."""
+    if likeness in ("", PERHAPS, A_PERSON):
+        return "group" if likeness == A_PERSON else "input"
+    counts = pc.value_counts(cells.without(joined(seen.cells), MISSING).drop_null()).field("counts")
+    most = pc.max(counts).as_py()
+    if most == 1 or seen.is_named(ROW_NAMES) and sum(map(len, seen.distinct)) == seen.rows:
+        return "ignored"
+    seldom_repeats = len(counts) > seen.rows / 2
+    is_spread = (len(counts) > MANY or seldom_repeats) and most <= max(2, seen.rows / 10)
+    if is_spread and not seen.is_named(KINDS_OF_THING):
+        return "group"
+    return "ignored" if seldom_repeats else "input"
 
 
 def _settle_groups(columns: list[Column]) -> list[Column]:
-    """A given group comes first, then people's ids, then the only other id that repeats."""
+    """A given group and people's ids hold. Without those, the likest other id that repeats does."""
     groups = [column for column in columns if column.role == "group"]
-    given = [column for column in groups if not column.note]
-    people = [column for column in groups if _is_named(column.name, f"{PERSON_ID}|{PERSON}")]
-    if len(groups) > 1 and not given and not people:
-        names = " and ".join(repr(column.name) for column in groups)
+    sure = [column for column in groups if column.note in ("", A_PERSON)]
+    things = [column for column in groups if column.note == A_THING]
+    if len(things) > 1 and not sure:
         raise InputError(
-            f"{names} look like ids that repeat; name in group_column the one whose rows must "
-            "stay together, and in `categories` any that is an input"
+            f"{' and '.join(repr(column.name) for column in things)} look like ids that repeat; "
+            "name in group_column the one whose rows must stay together, and in `categories` any "
+            "that is an input"
         )
-    chosen = given or people or groups
+    chosen = sure or things or groups[:1]
     return [replace(c, role="ignored") if c in groups and c not in chosen else c for c in columns]
 
 
-def _label(sheets: Sequence[Sheet], name: str, is_coded: bool) -> Column:
+def _announce_ids(schema: Schema) -> None:
+    for column in schema.columns:
+        if column.note in (A_PERSON, A_THING, A_ROW):
+            fate = "keeps its rows together" if column.role == "group" else "groups no rows"
+            text = f"{column.name!r} is no input, and {fate}, as {column.note}"
+            advice = 'group_column, `categories`, or `role = "input"` in a schema says otherwise'
+            warnings.warn(f"{text}; {advice}", stacklevel=2)
+
+
+def _warn_of_likeness(name: str, likeness: str, fate: str) -> None:
+    if likeness:
+        advice = "if it tells people apart, give it as group_column"
+        warnings.warn(f"{name!r} looks like an id, but {fate}; {advice}", stacklevel=2)
+
+
+def infer_label(sheets: Sequence[Sheet], name: str, is_coded: bool) -> Column:
     """Named in `categories`, its values are classes whatever they look like."""
-    written = _count([sheet.cells(name) for sheet in sheets])
-    unlabelled = ("-1",) if "-1" in written and len(written) > 2 else ()
-    if unlabelled:
-        del written["-1"]
-    if not written:
+    advice = f"if these are classes, name {name!r} in `categories`"
+    written = cells.count_names(joined([sheet.cells(name) for sheet in sheets]))
+    unsure = _may_mean_no_label(written)
+    labels = _without_marks(written)
+    for mark in unsure:
+        labels[mark] = written[mark] if is_coded else 0
+    counts, doubtful = _merged(+labels)
+    if not counts:
         raise Misfit(f"no row has a label in the column {name!r}", name)
-    counts, doubtful = _merged(written)
-    classes = sorted(counts)
-    if all(re.fullmatch(r"0|-?[1-9]\d*", value) for value in classes):
-        classes.sort(key=int)
-    label = Column(name, "label", "category", categories=tuple(classes), missing=unlabelled)
+    is_numbered = all(re.fullmatch(r"0|-?[1-9]\d*", value) for value in counts)
+    classes = tuple(sorted(counts, key=int if is_numbered else str))
+    label = Column(name, "label", "category", categories=classes)
     if is_coded:
         return label
-    advice = f"if these are classes, name {name!r} in `categories`"
+    if unsure:
+        label = replace(label, missing=tuple(unsure))
+        warnings.warn(f"{name!r}: {unsure} are taken to mean no label; {advice}", stacklevel=2)
+    numbered = [Schema((label,)).read_labels(sheet) for sheet in sheets]
+    doubtful = doubtful or _synonyms(classes, [] if is_numbered else numbered)
     if doubtful:
-        problem = f"{' and '.join(map(repr, doubtful))} could be one class or several"
-        raise Misfit(f"the label {name!r}: {problem}; spell each class one way, or, {advice}", name)
-    if _is_measurement(counts):
-        examples = ", ".join(map(repr, classes[:3]))
+        problem = f"has {doubtful}, which may spell a class in several ways; spell each one way"
+        raise Misfit(f"the label {name!r} {problem}, or, {advice}", name)
+    if _is_measurement(name, counts):
         raise Misfit(
-            f"the label {name!r} has {len(counts):,} values, such as {examples}: too many for "
-            f"classes, or a count or measurement, and fedlib only classifies; {advice}",
+            f"the label {name!r} has {len(counts):,} values, such as {list(classes[:3])}: counts "
+            f"or measurements, or too many for classes, and fedlib only classifies; {advice}",
             name,
         )
-    for sheet in sheets:
-        _check_for_totals(sheet, label, counts, advice)
+    _check_for_totals(sheets, label, numbered, advice)
     return label
 
 
-def _is_measurement(counts: Counter[str]) -> bool:
+def _may_mean_no_label(written: Counter[str]) -> list[str]:
+    """The marks of a gap that could also be classes."""
+    labels = _without_marks(written)
+    marks = {"none", "missing"}
+    if any(map(str.isalpha, labels)):
+        marks = {"na", "missing"}
+    if len(labels) > 2 and sum(name.startswith("-") for name in labels) == 1:
+        marks.add("-1")
+    return [name for name in written if name.lower() in marks]
+
+
+def _synonyms(classes: Sequence[str], numbered: list[np.ndarray]) -> list[str]:
+    """Yes and no said in two ways, or the classes of a file that shares none with the others."""
+    yes, no = ([name for name in classes if name.lower() in words] for words in ANSWERS)
+    if len(yes) > 1 and len(no) > 1:
+        return yes + no
+    held = [np.unique(own[own >= 0]).tolist() for own in numbered]
+    files = Counter(label for own in held for label in own)
+    for own in held:
+        if 1 < len(own) < len(classes) - 1 and all(files[label] == 1 for label in own):
+            return list(classes)
+    return []
+
+
+def _is_measurement(name: str, counts: Counter[str]) -> bool:
     """Numbers are classes if they are a few whole ones, or count from 0 or 1 and are about even."""
     rows = counts.total()
     if len(counts) > min(max(MOST_CLASSES, rows / 20), max(10, rows / 3)):
         return True
     values = pa.array(counts, pa.large_string())
-    if len(counts) <= 2 or _kind([values]) == "category":
+    if len(counts) <= 2 or _kind(values) == "category":
         return False
-    if matches(values, r"\d[.,]\d").any():
+    if matches(values, FRACTION).any() or re.fullmatch(COUNT, _words(name)):
         return True
     if len(counts) <= 10:
         return False
@@ -343,19 +397,29 @@ def _is_measurement(counts: Counter[str]) -> bool:
     return not numbered or sizes.var() > 2 * sizes.mean() + (sizes.mean() / 2) ** 2
 
 
-def _check_for_totals(sheet: Sheet, label: Column, counts: Counter[str], advice: str) -> None:
-    """Refuse a row that looks like a total or a note, if it is the last or its class is rare."""
-    classes = Schema((label,)).read_labels(sheet)
-    labelled = np.flatnonzero(classes >= 0)
-    sizes = np.array([counts[name] for name in label.categories])[classes]
-    for position in [*labelled[sizes[labelled] < FEWEST_ROWS], *labelled[-1:]]:
-        filled = np.flatnonzero(sheet.frame.iloc[position].notna())
-        leading = sheet.frame.iloc[:, filled[0]]
-        title = leading.iloc[position]
-        says_total = re.fullmatch(SUMMARY, str(title)) and leading.isin([title]).sum() < FEWEST_ROWS
-        is_bare = 2 * len(filled) <= len(sheet.names)
-        is_header = key_of(label.categories[classes[position]]) == key_of(label.name)
-        is_last = position == labelled[-1] and len(labelled) > HANDFUL
-        if says_total or sizes[position] == 1 and (is_bare or is_header or is_last):
-            problem = f"looks like a total or a note, and no class; remove the row, or, {advice}"
-            raise sheet.misfit(label.name, position, problem)
+def _check_for_totals(
+    sheets: Sequence[Sheet], label: Column, numbered: list[np.ndarray], advice: str
+) -> None:
+    """Refuse a class that only odd rows have, and a last or rare row that says it is a total."""
+    pairs = [(s.take(y >= 0), y[y >= 0]) for s, y in zip(sheets, numbered, strict=True)]
+    usual = np.concatenate([y[~_are_odd(sheet, label, y)] for sheet, y in pairs])
+    sizes = np.bincount(usual, minlength=len(label.categories))
+    for sheet, y in pairs:
+        titles = sheet.frame.iloc[:, 0]
+        for position in [*np.flatnonzero(sizes[y] < FEWEST_ROWS), *range(len(y))[-1:]]:
+            title = titles.iloc[position]
+            is_total = re.fullmatch(TOTAL, str(title)) and titles.isin([title]).sum() < FEWEST_ROWS
+            if is_total or not sizes[y[position]]:
+                problem = "looks like a total or a note or header, and no class; remove the row"
+                raise sheet.misfit(label.name, position, f"{problem}, or, {advice}")
+
+
+def _are_odd(sheet: Sheet, label: Column, y: np.ndarray) -> np.ndarray:
+    """The rows that repeat the header, or are alone in their class and half empty or at an end."""
+    alone = np.flatnonzero(np.bincount(y)[y] == 1)
+    is_bare = 2 * sheet.frame.iloc[alone].count(axis=1).to_numpy() <= len(sheet.names)
+    is_at_an_end = np.isin(alone, [0, len(y) - 2, len(y) - 1]) & (len(y) > HANDFUL)
+    odd = y == cells.look_up([label.name], label.categories)[0]
+    odd[odd] = 2 * sheet.frame[odd].isin(sheet.names).sum(axis=1) > len(sheet.names)
+    odd[alone[is_bare | is_at_an_end]] = True
+    return odd

@@ -1,5 +1,6 @@
 """A federation's tables as rows: one table with a client column, or one for each client."""
 
+import itertools
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedlib.data import names
+from fedlib.data import holdout, names
 from fedlib.data.labels import UNLABELLED
 from fedlib.data.names import Reading
-from fedlib.data.rows import Rows
+from fedlib.data.rows import Rows, by_split
 from fedlib.data.tables import cells, inference, sheets
 from fedlib.data.tables.cells import column_key
-from fedlib.data.tables.schema import FEWEST_ROWS, MOST_CATEGORIES, Schema
-from fedlib.data.tables.sheets import Sheet
+from fedlib.data.tables.schema import FEWEST_ROWS, MOST_CATEGORIES, Column, Schema
+from fedlib.data.tables.sheets import Misfit, Sheet
 from fedlib.errors import InputError
 
 NO_CLIENT = ("?", "#n/a")  # NA and None can be names
@@ -31,115 +32,127 @@ class Placed(NamedTuple):
 
 def open_files(root: Path, files: list[Path], reading: Reading) -> list[Placed]:
     sheets.check_size(root, files)
-    places = names.locate(root, files, reading.layout)
-    return [Placed(sheets.read_sheet(file, reading.label_names), *places[file]) for file in places]
+    tables = []
+    for file, place in names.locate(root, files, reading.layout).items():
+        sheet = sheets.read_sheet(file, reading.label_names)
+        tables.append(Placed(sheet.take(sheet.frame.notna().any(axis=1).to_numpy()), *place))
+    return _with_labels(tables, reading)
 
 
-def open_frames(train: pd.DataFrame, test: pd.DataFrame | None) -> list[Placed]:
+def open_frames(train: pd.DataFrame, test: pd.DataFrame | None, reading: Reading) -> list[Placed]:
     tested = [] if test is None else [Placed(Sheet("the test table", test), "test")]
-    return [Placed(Sheet("the table", train)), *tested]
-
-
-def read(tables: list[Placed], reading: Reading) -> Rows:
-    schema = reading.declared or infer(tables, reading)
-    for table in tables:
-        if _is_unlabelled_test(table, reading):
-            warnings.warn(f"{table.sheet.source} has no labels, and is not used", stacklevel=2)
-    tables = _with_labels(tables, reading)
-    several = len({table.client for table in tables if table.split in (None, "train")}) > 1
-    parts = [read_table(t if several else t._replace(client=""), schema) for t in tables]
-    x, y, clients, split = (np.concatenate([part[i] for part in parts]) for i in range(4))
-    groups = schema.read_groups([table.sheet for table in tables])
-    if groups is not None:
-        _warn_of_shared_people(groups[y != UNLABELLED], split[y != UNLABELLED])
-    return Rows(
-        x,
-        y,
-        _one_spelling(clients, y != UNLABELLED, split),
-        split,
-        parts[0].class_names,
-        schema=schema,
-        groups=groups,
-        missing=sum((part.missing or Counter() for part in parts), Counter()),
-    )
-
-
-def _is_unlabelled_test(table: Placed, reading: Reading) -> bool:
-    return table.split == "test" and not any(name in table.sheet for name in reading.label_names)
+    return _with_labels([Placed(Sheet("the table", train)), *tested], reading)
 
 
 def _with_labels(tables: list[Placed], reading: Reading) -> list[Placed]:
-    kept = [table for table in tables if not _is_unlabelled_test(table, reading)]
+    kept = []
+    for table in tables:
+        if table.split == "test" and not any(name in table.sheet for name in reading.label_names):
+            warnings.warn(f"{table.sheet.source} has no labels, and is not used", stacklevel=2)
+        else:
+            kept.append(table)
     if not kept:
         raise InputError("the data has a test split but nothing to train on")
     return kept
 
 
 def infer(tables: list[Placed], reading: Reading) -> Schema:
-    tables = _with_labels(tables, reading)
-    roles = {}
-    for sheet, split, _ in tables:
-        trains = split in (None, "train")
-        if (
-            "split" in sheet
-            and _splits_in(sheet.source, sheet.column("split").dropna()) is not None
-        ):
-            roles["split"] = "split"
-        if reading.group_column and trains:
-            group = names.find(sheet.source, sheet.names, [reading.group_column], "group_column")
-            roles[column_key(group)] = "group"
-        if client := names.find_clients(sheet.source, sheet.names, reading, trains):
-            roles[column_key(client)] = "client"
-        roles[column_key(names.find_labels(sheet.source, sheet.names, reading))] = "label"
-    if reading.group_column and "group" not in roles.values():
-        raise InputError("group_column must be another column than the label's and the client's")
-    everywhere = [name for table in tables for name in table.sheet.names]
+    given = Schema(tuple(_given_columns([table.sheet for table in tables], reading)))
+    training = []
+    for table in tables:
+        _, sheet, split = _labelled(table, given)
+        if (split == "train").any():
+            training.append(sheet.take(split == "train"))
+    return inference.infer(training, given.columns, reading.categories, reading.ignore)
+
+
+def _given_columns(files: list[Sheet], reading: Reading) -> list[Column]:
+    """Those whose roles the options give, or their names."""
+    source = files[0].source
+    present = [name for sheet in files for name in sheet.names]
     for option in ("ignore", "categories"):
         for name in getattr(reading, option):
-            if not any(name in table.sheet for table in tables):
-                names.find(tables[0].sheet.source, everywhere, [name], option)
-    return inference.infer([t.sheet for t in tables], roles, reading.categories, reading.ignore)
+            names.find(source, present, [name], option)
+    ignored = set(map(column_key, reading.ignore))
+    label = names.find_labels(source, present, reading)
+    is_coded = names.find(source, reading.categories, [label]) is not None
+    given = [inference.infer_label(files, label, is_coded)]
+    client = names.find_clients(source, present, reading, needed=True)
+    if client and (reading.client_column or column_key(client) not in ignored):
+        given.append(Column(client, "client"))
+    if group := reading.group_column:
+        if names.find(source, [label, client], [group]):
+            raise InputError(
+                "group_column must be another column than the label's and the client's"
+            )
+        given.append(Column(names.find(source, present, [group], "group_column"), "group"))
+    said = [sheet.column("split").unique() for sheet in files if "split" in sheet]
+    if any(names.split_in(str(value))[0] for value in itertools.chain(*said)):
+        given.append(Column("split", "ignored" if "split" in ignored else "split"))
+    return given
 
 
-def read_table(table: Placed, schema: Schema) -> Rows:
-    """One site's rows. Those without a label are kept in their places, and not read."""
-    sheet = table.sheet
-    y = schema.read_labels(sheet)
-    labelled = sheet.take(y != UNLABELLED)
-    values = schema.read_inputs(labelled)
+def read(tables: list[Placed], reading: Reading) -> Rows:
+    """Its samples are what `Schema.read_inputs` gives."""
+    schema = reading.declared or infer(tables, reading)
+    if len({table.client for table in tables if table.split in (None, "train")}) < 2:
+        tables = [table._replace(client="") for table in tables]
+    missing = Counter[str]()
+    try:
+        parts = [_read_table(table, schema, missing) for table in tables]
+    except Misfit as error:
+        if reading.declared or error.column not in [column.name for column in schema.inputs]:
+            raise
+        advice = "or name the column in `ignore`, `categories` or (for people) group_column"
+        raise Misfit(f"{error}; {advice}", error.column) from error
+    x, y, clients, split = map(np.concatenate, zip(*parts, strict=True))
+    groups = schema.read_groups([table.sheet for table in tables])
+    if groups is not None:
+        holdout.warn_of_shared_people(groups[y != UNLABELLED], split[y != UNLABELLED])
+        groups = groups[split == "train"]
+    classes = schema.with_role("label")[0].categories
+    samples = by_split(x, y, _one_spelling(clients), split)
+    return Rows(samples, classes, schema=schema, groups=groups, missing=missing)
+
+
+def _labelled(table: Placed, schema: Schema) -> tuple[np.ndarray, Sheet, np.ndarray]:
+    """Each row's class, the rows that have one, and their splits."""
+    y = schema.read_labels(table.sheet)
+    sheet = table.sheet.take(y != UNLABELLED)
+    if any(column_key(c.name) == "split" and c.role != "split" for c in schema.columns):
+        return y, sheet, np.full(len(sheet.frame), table.split or "train", object)
+    return y, sheet, splits_of(sheet, table.split)
+
+
+def _read_table(table: Placed, schema: Schema, missing: Counter[str]) -> tuple[np.ndarray, ...]:
+    """Values, classes, clients and splits. Rows without a label keep their places, unread."""
+    y, sheet, said = _labelled(table, schema)
+    _check_columns(table, schema)
+    labelled = y != UNLABELLED
+    values = schema.read_inputs(sheet)
+    missing += _check_values(sheet, schema, values, said == "train")
     x = np.full((len(y), values.shape[1]), np.nan)
-    x[y != UNLABELLED] = values
-    split = np.full(len(y), table.split or "train")
-    if "split" in sheet and "split" not in {column_key(c.name) for c in schema.inputs}:
-        said = _splits_in(sheet.source, labelled.column("split"))
-        if said is not None:
-            split = split.astype(object)
-            split[y != UNLABELLED] = said
+    x[labelled] = values
+    split = np.full(len(y), table.split or "train", object)
+    split[labelled] = said
     clients = np.full(len(y), table.client or None, object)
     for column in schema.with_role("client"):
         if column.name in sheet:
-            clients[y != UNLABELLED] = _clients(labelled, column.name, split[y != UNLABELLED])
-    _check_columns(table, schema)
-    missing = _check_values(labelled, schema, values, split[y != UNLABELLED] == "train")
-    classes = schema.with_role("label")[0].categories
-    return Rows(x, y, clients, split, classes, schema=schema, missing=missing)
+            clients[labelled] = _clients(sheet, column.name, said)
+    return x, y, clients, split
 
 
-def splits_of(source: object, frame: pd.DataFrame, split: str | None) -> np.ndarray:
-    """Each row's split: by a column called `split`, or else by its file's name."""
-    column = names.find(source, frame.columns, ["split"])
-    said = None if column is None else _splits_in(source, frame[column])
-    return np.full(len(frame), split or "train", object) if said is None else said
-
-
-def _splits_in(source: object, column: pd.Series) -> np.ndarray | None:
-    """None if the column is about something else."""
-    positions, values = pd.factorize(column, use_na_sentinel=False)
-    said = [names.split_in(str(value))[0] for value in values]
-    if any(said) and not all(said):
-        stranger = values[said.index(None)]
-        raise InputError(f"{source}: the split {stranger!r} is not train, validation or test")
-    return np.array(said, object)[positions] if any(said) else None
+def splits_of(sheet: Sheet, split: str | None) -> np.ndarray:
+    """Each row's split: by a column called `split` that names splits, or else its file's."""
+    if "split" in sheet:
+        positions, values = pd.factorize(sheet.column("split"), use_na_sentinel=False)
+        said = [names.split_in(str(value))[0] for value in values]
+        if all(said):
+            return np.array(said, object)[positions]
+        if any(said):
+            position = np.argmax(positions == said.index(None))
+            raise sheet.misfit("split", int(position), "is not train, validation or test")
+    return np.full(len(sheet.frame), split or "train", object)
 
 
 def _clients(sheet: Sheet, name: str, split: np.ndarray) -> np.ndarray:
@@ -152,28 +165,28 @@ def _clients(sheet: Sheet, name: str, split: np.ndarray) -> np.ndarray:
     return np.array([*spelt, None], object)[positions]
 
 
-def _one_spelling(clients: np.ndarray, labelled: np.ndarray, split: np.ndarray) -> np.ndarray:
-    """Each client in its commonest spelling. A split names a client for every row, or for none."""
+def _one_spelling(clients: np.ndarray) -> np.ndarray:
     positions, spelt = pd.factorize(clients)
-    counts = np.bincount(positions[positions >= 0]).tolist()
-    meant = cells.merge_spellings(Counter(dict(zip(spelt, counts, strict=True))))[0]
-    for part in names.ROLES:
-        rows = split == part
-        unowned = positions[rows & labelled] < 0
-        if unowned.any() and not unowned.all():
-            raise InputError(f"{unowned.sum():,} {part} rows name no client, and others do")
-        positions[rows & ~labelled] = -1 if unowned.all() else 0
+    meant, doubtful = cells.merge_spellings(Counter(clients[positions >= 0]))
+    if doubtful:
+        warnings.warn(f"the clients {doubtful} are kept apart, though they are alike", stacklevel=2)
     return np.array([*map(meant.get, spelt), None], object)[positions]
 
 
 def _check_columns(table: Placed, schema: Schema) -> None:
+    sheet = table.sheet
     listed = {column_key(column.name) for column in schema.columns} | {"split"}
-    if others := [name for name in table.sheet.names if column_key(name) not in listed]:
-        text = f"{table.sheet.source} has columns that the schema lacks, and that are left out"
-        warnings.warn(f"{text}: {', '.join(others[:10])}", stacklevel=2)
+    others = [name for name in sheet.names if column_key(name) not in listed]
     if table.split in (None, "train"):
+        if others and not table.client:  # one of them may be the client's, which was mistyped
+            sheet.require([column.name for column in schema.with_role("client")])
         for column in schema.with_role("group"):
-            table.sheet.column(column.name)
+            if sheet.column(column.name).isna().mean() > 0.5:
+                text = f"{sheet.source}: most rows have no {column.name!r}"
+                warnings.warn(f"{text}, so each is taken for another person", stacklevel=2)
+    if others:
+        text = f"{sheet.source} has columns that the schema lacks, and that are left out"
+        warnings.warn(f"{text}: {', '.join(others[:10])}", stacklevel=2)
 
 
 def _check_values(
@@ -189,14 +202,7 @@ def _check_values(
             positions = cells.distinct_names(sheet.cells(column.name).take(rows))[1]
             common = np.bincount(positions)[positions] >= FEWEST_ROWS
             if common.any():
-                problem = "is not among the column's `categories` in the schema; add or correct it"
-                raise sheet.misfit(column.name, rows[common.argmax()], problem)
+                lacking = list(cells.count_names(sheet.cells(column.name).take(rows[common])))
+                problem = f"is not among the column's `categories` in the schema; add {lacking}"
+                raise sheet.misfit(column.name, rows[common.argmax()], f"{problem}, or correct it")
     return missing
-
-
-def _warn_of_shared_people(groups: np.ndarray, split: np.ndarray) -> None:
-    for part in names.ROLES[1:]:
-        shared = np.isin(groups[split == part], groups[split == "train"]).sum()
-        if shared:
-            text = f"{shared:,} of the given {part} rows share an id with a training row"
-            warnings.warn(f"{text}; if they are the same people, scores are too high", stacklevel=2)

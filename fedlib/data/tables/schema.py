@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,8 +23,10 @@ from fedlib.store.files import atomic_write, check_format
 FORMAT = 1
 ROLES = ("input", "label", "client", "group", "split", "ignored")
 KINDS = ("number", "category", "date", "duration")
-MISSING = tuple("? na n/a #n/a n.a. nan null <na> none missing - -- – — .".split())  # noqa: SIM905
+MISSING = tuple("? na n/a #n/a n.a. nan -nan null <na> none missing - -- – — .".split())  # noqa: SIM905
 ERROR = r"^#([A-Z/0]+[!?])$"  # as spreadsheets write them
+DATE_FORMAT = r"\*|([^%]*%[aAbBdfHIjmMpSyYz])+[^%]*"
+SETTINGS = {"unit": "number", "formats": "date", "last_year": "date", "categories": "category"}
 FEWEST_ROWS = 5  # of a category whose name is stored
 MOST_CATEGORIES = 100
 
@@ -46,11 +49,17 @@ class Column:
         check_choice(f"role of {self.name!r},", self.role, ROLES)
         if self.role == "input":
             check_choice(f"kind of {self.name!r},", self.kind, KINDS)
+            for setting, kind in SETTINGS.items():
+                if getattr(self, setting) and kind != self.kind:
+                    raise InputError(f"{self.name!r} is no {kind}, so it takes no `{setting}`")
         if self.last_year is not None:
             check_count(f"last_year of {self.name!r}", self.last_year, 1969)
-        object.__setattr__(self, "unit", str(self.unit))
         for field in ("formats", "categories", "missing"):
             object.__setattr__(self, field, _as_names(field, getattr(self, field)))
+        if not isinstance(self.unit, str):
+            raise InputError(f'the `unit` of {self.name!r} must be text, such as "kg"')
+        if not all(re.fullmatch(DATE_FORMAT, form) for form in self.formats):
+            raise InputError(f'the `formats` of {self.name!r} must be like "%d/%m/%Y"')
 
 
 def _as_names(field: str, values: Any) -> tuple[str, ...]:
@@ -124,8 +133,8 @@ class Schema:
 
     def present(self, given: pa.Array, column: Column) -> pa.Array:
         """With a null for each cell that is missing."""
-        marks = {mark.lower() for mark in self.missing} - set(map(str.lower, column.categories))
-        return cells.without(given, [*marks, *column.missing])
+        marks = {mark.lower() for mark in (*self.missing, *column.missing)}
+        return cells.without(given, marks - set(map(str.lower, column.categories)))
 
     def read_inputs(self, sheet: Sheet) -> np.ndarray:
         """Rows × input columns, with NaN for a gap.
@@ -134,8 +143,8 @@ class Schema:
         whatever is not listed comes after the last.
         """
         inputs = self.inputs
-        numbers = (sheet.cells(column.name) for column in inputs if column.kind == "number")
-        mark = cells.decimal_mark(numbers) or self.decimal
+        sheet.require([column.name for column in inputs])
+        mark = sheet.decimal_mark([column.name for column in inputs if column.kind == "number"])
         values = np.empty((len(sheet.frame), len(inputs)), order="F")
         for place, column in enumerate(inputs):
             values[:, place] = self._read(sheet, column, mark)
@@ -173,16 +182,16 @@ class Schema:
                 return cells.as_dates(cells.as_text(given), column.formats, column.last_year)
             if column.kind == "duration":
                 return cells.as_durations(cells.as_text(given))
-            return cells.as_numbers(given, column.unit, mark)
+            mark = "." if sheet.stores_fractions(column.name) else mark
+            return cells.as_numbers(given, column.unit, mark, self.decimal)
         except BadCell as error:
-            problem = f"{error}, or name the column in `ignore` or `categories`"
-            raise sheet.misfit(column.name, error.position, problem) from error
+            raise sheet.misfit(column.name, error.position, str(error)) from error
 
 
 def _as_positions(given: pa.Array, categories: tuple[str, ...]) -> np.ndarray:
     names, positions = cells.distinct_names(given)
-    errors = cells.matches(pa.array([*names, ""]), ERROR)
+    places = np.array([*cells.look_up(names, categories), np.nan])
+    errors = cells.matches(pa.array([*names, ""]), ERROR) & (places < 0)
     if errors.any():
         raise BadCell(errors[positions], "is a spreadsheet's error; correct or empty the cell")
-    places = [len(categories) if place < 0 else place for place in cells.look_up(names, categories)]
-    return np.array([*places, np.nan])[positions]
+    return np.where(places < 0, len(categories), places)[positions]

@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -18,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedlib.data.tables.cells import column_key, tidy_name
+from fedlib.data.tables.cells import column_key, decimal_mark, tidy_name
 from fedlib.errors import InputError
 from fedlib.memory import check_memory
 
@@ -40,15 +41,17 @@ class Sheet:
     """A table's cells, whose columns are found by name, whatever their case and spacing.
 
     The frame's index is what errors call its rows: a file's own numbers, or a DataFrame's index.
+    An index that has a name is a column, as it is in a file.
     """
 
     def __init__(self, source: object, frame: pd.DataFrame) -> None:
+        levels = [name for name in frame.index.names if name and name not in frame]
         self.source = source
-        self.frame = frame
+        self.frame = frame.reset_index(levels) if levels else frame
         self.names: list[str] = []
         self._columns: dict[str, list[pd.Series]] = defaultdict(list)
         self._cells: dict[str, pa.Array] = {}
-        for name, column in frame.items():
+        for name, column in self.frame.items():
             if str(name).strip() or column.notna().any():  # not an empty column beside the table
                 self.names.append(tidy_name(name) or "unnamed")
                 self._columns[column_key(self.names[-1])].append(column)
@@ -56,10 +59,14 @@ class Sheet:
     def __contains__(self, name: str) -> bool:
         return column_key(name) in self._columns
 
+    def require(self, names: Sequence[str]) -> None:
+        if absent := [name for name in names if name not in self]:
+            listed = ", ".join(map(repr, absent[:20]))
+            raise Misfit(f"{self.source}: the rows lack the column {listed}", absent[0])
+
     def column(self, name: str) -> pd.Series:
-        columns = self._columns.get(column_key(name), [])
-        if not columns:
-            raise Misfit(f"{self.source}: the rows lack the column {name!r}", name)
+        self.require([name])
+        columns = self._columns[column_key(name)]
         if len(columns) > 1:
             problem = f"has {len(columns)} columns called {column_key(name)!r}"
             raise Misfit(f"{self.source} {problem}; rename one, or name them in `ignore`", name)
@@ -73,6 +80,15 @@ class Sheet:
                 problem = f"column {name!r} holds no text or numbers; name it in `ignore`"
                 raise Misfit(f"{self.source}: {problem}", name) from error
         return self._cells[name]
+
+    def stores_fractions(self, name: str) -> bool:
+        """Whether some of its text was made here from numbers, and so has decimal points."""
+        column = self.column(name)
+        stored = column.dropna().unique() if column.dtype in (object, "category") else ()
+        return any(isinstance(cell, Number) and "." in str(cell) for cell in stored)
+
+    def decimal_mark(self, names: Sequence[str]) -> str:
+        return decimal_mark(self.cells(name) for name in names if not self.stores_fractions(name))
 
     def select(self, names: Sequence[str]) -> pd.DataFrame:
         """Those of these columns that it has, as they were written."""
@@ -126,68 +142,66 @@ def read_sheet(file: Path, expected: Sequence[str]) -> Sheet:
         if not name.strip() and 0 < column.count() < len(body) / 2:
             row = column.first_valid_index()
             raise InputError(f"row {row} of {file} has a cell that is under no column's name")
-    return Sheet(file, _without_repeated_headers(file, names, body).set_axis(names, axis=1))
-
-
-def _without_repeated_headers(file: Path, names: list[str], body: pd.DataFrame) -> pd.DataFrame:
-    """As files that were joined have. Only a column of numbers shows that they are no samples."""
-    if not any(re.match(r"-?\d", str(cell)) for cell in body.iloc[0]):
-        return body
-    repeats = body
-    for place, name in enumerate(names):
-        if name and len(repeats):
-            repeats = repeats[repeats.iloc[:, place].isin([name])]
-    if len(repeats):
-        warnings.warn(f"{len(repeats)} rows of {file} repeat its header: left out", stacklevel=2)
-    return body.drop(repeats.index) if len(repeats) else body
+    return Sheet(file, body.set_axis(names, axis=1))
 
 
 def _find_header(rows: Iterable[Sequence[Any]], keys: set[str]) -> tuple[tuple[int, int], int]:
     """How like a header the likest row is, and its position.
 
-    It is the first with the most of the expected names, of those that are not mostly empty.
+    Of the rows that are not mostly empty, it has the most of the expected names, and then reaches
+    furthest.
     """
-    filled = [[cell for cell in row if pd.notna(cell) and str(cell).strip()] for row in rows]
+    filled = [
+        {place: cell for place, cell in enumerate(row, 1) if pd.notna(cell) and str(cell).strip()}
+        for row in rows
+    ]
     widest = max(map(len, filled), default=0)
-    candidates = [place for place, row in enumerate(filled) if 2 * len(row) >= widest > 0]
-    found = {place: len(keys & set(map(column_key, filled[place]))) for place in candidates}
-    if not found:
-        return (0, 0), 0
-    best = max(found, key=found.__getitem__)
-    return (found[best], len(filled[best])), best
+    likeness = {
+        position: (len(keys & set(map(column_key, row.values()))), max(row))
+        for position, row in enumerate(filled)
+        if 2 * len(row) >= widest > 0
+    }
+    best = max(likeness, key=likeness.__getitem__, default=0)
+    return likeness.get(best, (0, 0)), best
+
+
+def _decoded(file: Path) -> str:
+    from bs4.dammit import UnicodeDammit
+
+    decoded = UnicodeDammit(file.read_bytes() or b" ", user_encodings=["utf-8", "cp1252"])
+    if not str(decoded.original_encoding).startswith(("utf", "cp1252")):
+        raise InputError(f"{file} is not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    return str(decoded.unicode_markup).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_text(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]:
-    from bs4.dammit import UnicodeDammit
-
-    content = file.read_bytes()
-    text = content and UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup
-    lines = (text or "").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    numbers = np.array([number for number, line in enumerate(lines, 1) if line.strip(" \x1a")])
-    lines = [line for line in lines if line.strip(" \x1a")]
-    if not lines:
+    everything = enumerate(_decoded(file).split("\n"), 1)
+    filled = {number: line for number, line in everything if line.strip(" \x1a")}
+    if not filled:
         raise InputError(f"{file} is empty")
     try:
-        separator, start, names = _find_dialect(lines, keys)
+        separator, start, names = _find_dialect(filled.values(), keys)
     except csv.Error as error:
         raise InputError(f"{file} is not a readable table: {error}") from error
-    lines, numbers = lines[start:], numbers[start:]
+    numbers = np.array(list(filled))
+    # Among the cells of a single column, a blank line is an empty one.
+    numbers = numbers[start:] if len(names) > 1 else np.arange(numbers[start - 1], max(filled)) + 1
+    lines = [filled.get(number, '""') for number in numbers.tolist()]
     body = _parse(file, lines, numbers, separator, len(names))
     # DuckDB drops an extra cell that is empty. That is safe if every row has one, and no row names.
     longer = [place for place, line in enumerate(lines) if _overflows(line, separator, len(names))]
     if longer and (len(longer) < len(lines) or body.iloc[:, 0].is_unique):
         raise _ragged(f"row {numbers[longer[0]]} of {file}", len(names))
-    breaks = np.zeros(len(body), int)
-    if len(body) < len(lines):  # some cells hold line breaks
-        for _, column in body.items():
-            own = column.str.count("\n").to_numpy(int, na_value=0)
-            separators = column.str.count(re.escape(separator)).to_numpy(int, na_value=0)
-            swallowed = (own > 0) & (separators >= own * max(1, len(names) - 1))
-            if swallowed.any():
-                row = numbers[swallowed.argmax() + own[: swallowed.argmax()].sum()]
-                raise InputError(f"a quote in row {row} of {file} swallows the rows after it")
-            breaks += own
-    return names, body.set_axis(numbers[np.arange(len(body)) + breaks.cumsum() - breaks])
+    if len(body) == len(lines):
+        return names, body.set_axis(numbers)
+    breaks = np.sum([cells.str.count("\n").fillna(0) for _, cells in body.items()], 0, int)
+    starts = np.arange(len(body)) + breaks.cumsum() - breaks
+    quoted = np.setdiff1d(np.arange(len(lines)), starts)
+    whole = [place for place in quoted if lines[place].count(separator) == len(names) - 1]
+    if len(whole) > len(quoted) / 2:
+        row = numbers[whole[0] - 1]
+        raise InputError(f"a quote in row {row} of {file} swallows the rows after it; remove it")
+    return names, body.set_axis(numbers[starts])
 
 
 def _overflows(line: str, separator: str, width: int) -> bool:
@@ -203,7 +217,7 @@ def _ragged(row: str, width: int) -> InputError:
     )
 
 
-def _find_dialect(lines: list[str], keys: set[str]) -> tuple[str, int, list[str]]:
+def _find_dialect(lines: Iterable[str], keys: set[str]) -> tuple[str, int, list[str]]:
     """The separator that gives the likest header, the lines up to its end, and its names."""
     dialects = []
     for separator in ",;\t|":
@@ -242,13 +256,15 @@ def _parse(
 def _read_workbook(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]:
     from python_calamine import CalamineError, SheetVisibleEnum
 
+    quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)  # pandas' call
     try:
-        with pd.ExcelFile(file, engine="calamine") as book:
+        with quiet, pd.ExcelFile(file, engine="calamine") as book:
             sheets = book.book.sheets_metadata
             shown = {sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible}
             titles = [title for title in book.sheet_names if title in shown]
             options = {"keep_default_na": False, "na_values": [""], "dtype": object}
             grids = pd.read_excel(book, titles, header=None, **options)
+            merged = {t: book.book.get_sheet_by_name(t).merged_cell_ranges for t in titles}
     except CalamineError as error:
         raise InputError(f"{file} is not a readable table: {error}") from error
     headers = {t: _find_header(g.head(TITLE_ROWS).to_numpy(), keys) for t, g in grids.items()}
@@ -261,6 +277,9 @@ def _read_workbook(file: Path, keys: set[str]) -> tuple[list[str], pd.DataFrame]
     grid = grids[title]
     if file.suffix.lower() in (".xlsx", ".xlsm") and grid.iloc[row:].isna().any(axis=None):
         _mark_errors(file, title, grid)
+    for (top, left), (bottom, _) in merged[title] or ():
+        if row < top < len(grid) and left < grid.shape[1]:  # it stands for each row that it spans
+            grid.iloc[top : bottom + 1, left] = grid.iat[top, left]
     body = grid.set_axis(grid.index + 1).iloc[row + 1 :]
     return ["" if pd.isna(name) else str(name) for name in grid.iloc[row]], body
 
