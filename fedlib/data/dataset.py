@@ -186,10 +186,12 @@ class Dataset:
 
     def together(self) -> np.ndarray | None:
         """A number shared by training samples that must not be parted: a person's, or copies."""
-        ties = [
-            ids for ids in (self.groups, holdout.copies(self.parts["train"].x)) if ids is not None
-        ]
-        return holdout.linked(ties) if ties else None
+        copies = holdout.copies(self.parts["train"].x)
+        if copies is None or self.groups is None:
+            return self.groups if copies is None else copies
+        # Through people with several rows, copies could chain everyone together.
+        has_several = np.bincount(self.groups)[self.groups] > 1
+        return holdout.linked([self.groups, np.where(has_several, -1, copies)])
 
     def _hold_out(self, seed: int) -> None:
         samples = self.parts["train"]

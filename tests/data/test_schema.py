@@ -404,8 +404,10 @@ def test_ids_are_judged_over_all_files(saved, tmp_path):
 
 
 def test_copies_and_people_of_several_clients_stay_on_one_side():
-    twice = pd.concat([people(60, dose=np.arange(60) / 7)] * 2).assign(patient_id=[0, *range(119)])
+    twice = pd.concat([people(60, dose=np.arange(60) / 7)] * 2).assign(patient_id=[*range(119), 59])
     assert not on_both_sides(fl.load(twice), np.tile(np.arange(60), 2))
+    chained = twice.assign(patient_id=np.r_[np.arange(60) // 2, 30 + np.arange(1, 61) // 2])
+    assert len(fl.load(chained).y_test) < N / 3
     with pytest.raises(fl.InputError, match="2 people"):
         fl.load(people(client=[*"abcd"], patient_id=[1, 1, 2, 2]))
 
