@@ -420,6 +420,8 @@ def _are_odd(sheet: Sheet, label: Column, y: np.ndarray) -> np.ndarray:
     is_bare = 2 * sheet.frame.iloc[alone].count(axis=1).to_numpy() <= len(sheet.names)
     is_at_an_end = np.isin(alone, [0, len(y) - 2, len(y) - 1]) & (len(y) > HANDFUL)
     odd = y == cells.look_up([label.name], label.categories)[0]
-    odd[odd] = 2 * sheet.frame[odd].isin(sheet.names).sum(axis=1) > len(sheet.names)
+    names = set(sheet.names)
+    repeated = [len(names & set(map(str, row))) for row in sheet.frame[odd].to_numpy()]
+    odd[odd] = np.array(repeated) > len(names) / 2
     odd[alone[is_bare | is_at_an_end]] = True
     return odd
