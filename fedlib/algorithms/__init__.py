@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from numbers import Real
 
-from fedlib.algorithms.authorship import check_spelling
+from fedlib.algorithms.authorship import check_spelling, check_upgrade
 from fedlib.algorithms.base import FedAvg, Wrapper, parts_of
 from fedlib.algorithms.compressed import Compressed
 from fedlib.algorithms.drift import FedNova, Scaffold
@@ -41,6 +41,7 @@ def resolve(algorithm: FedAvg | str) -> FedAvg:
         raise InputError(f"algorithm must be an instance, like fl.FedAvg(), not {algorithm!r}")
     for part in parts_of(algorithm):
         check_spelling(part)
+        check_upgrade(part)
     return algorithm
 
 

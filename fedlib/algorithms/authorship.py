@@ -4,8 +4,10 @@ import difflib
 import inspect
 from collections.abc import Iterator
 
-from fedlib.algorithms.base import CLIENT_HOOKS, HOOKS, FedAvg, Wrapper, overrides, parts_of
+from fedlib.algorithms.base import CLIENT_HOOKS, HOOKS, FedAvg, Wrapper, departs, parts_of
 from fedlib.algorithms.context import Tensors
+from fedlib.algorithms.drift import FedNova
+from fedlib.algorithms.regularised import FedDyn
 from fedlib.errors import InputError
 
 KNOWN_MODULES = ("fedlib.", "torch.nn.modules.")
@@ -13,6 +15,7 @@ KNOWN_CLASSES = {
     ("torchvision.models.resnet", name) for name in ("ResNet", "BasicBlock", "Bottleneck")
 }
 NO_PART_OF_TRAINING = ("name", "check", "extra_repr", "reset_parameters")
+OFTEN_EXTENDED = ("select", "send", "combine", "aggregate")  # as in select_clients
 
 
 def _methods(kind: type) -> dict[str, object]:
@@ -41,11 +44,13 @@ def is_built_in(algorithm: FedAvg) -> bool:
 
 def read_by_clients(algorithm: FedAvg, state: Tensors) -> Tensors:
     """The part of the server's state that is sent. The library's wrappers read none of it."""
-    while isinstance(algorithm, Wrapper) and not own_classes(algorithm):
-        algorithm = algorithm.algorithm
-    if not overrides(algorithm, *CLIENT_HOOKS):
+    own = {name for kind in own_classes(algorithm) for name in vars(kind)}
+    if isinstance(algorithm, Wrapper) and own.isdisjoint(CLIENT_HOOKS):
+        return read_by_clients(algorithm.algorithm, state)
+    if not departs(algorithm, FedAvg, *CLIENT_HOOKS):
         return {}
-    unsent = vars(type(algorithm)).get("server_only", ())
+    declarer = next(kind for kind in type(algorithm).__mro__ if "server_only" in vars(kind))
+    unsent = () if departs(algorithm, declarer, *CLIENT_HOOKS) else algorithm.server_only
     return {name: value for name, value in state.items() if name not in unsent}
 
 
@@ -67,10 +72,23 @@ def check_spelling(algorithm: FedAvg) -> None:
     called = {name for method in methods.values() for name in _names_in(method)}
     for name in methods.keys() - called - set(dir(FedAvg)):
         close = difflib.get_close_matches(name.lower(), HOOKS, n=1, cutoff=0.8)
+        close += [hook for hook in OFTEN_EXTENDED if name.startswith(f"{hook}_")]
         if close and close[0] not in methods:
             raise InputError(
                 f"{type(algorithm).__name__}.{name} would never be called; did you mean "
                 f"`{close[0]}`? If it is no hook, give it another name"
+            )
+
+
+def check_upgrade(algorithm: FedAvg) -> None:
+    """Refuse a subclass that may expect its parent's update in the sums of `finish`."""
+    for kind in (FedDyn, FedNova):
+        changes = isinstance(algorithm, kind) and departs(algorithm, kind, "finish", "aggregate")
+        if changes and not departs(algorithm, kind, "send"):
+            raise InputError(
+                f"{kind.__name__}'s update is in `upload.weights` and `mean`, and no longer in "
+                f"what `finish` returns. Give {type(algorithm).__name__} a `send` that returns "
+                "super().send(client, upload, server), and make any change to the update there"
             )
 
 

@@ -38,7 +38,8 @@ class FedAvg:
     calibrated: ClassVar[bool] = False
     # The promise of docs/training.md, "Your own code". A class that adds methods must repeat it.
     replayable: ClassVar[bool] = True
-    # Entries of `server.state` that no client reads, so that are not sent. It is not inherited.
+    # Entries of `server.state` that no client reads, so that are not sent. A subclass that
+    # adds a client's hook must repeat it.
     server_only: ClassVar[tuple[str, ...]] = ()
     # The values of its settings that `search` and `compare` try, beside those that it has.
     worth_trying: ClassVar[Settings] = {}
@@ -114,7 +115,10 @@ class FedAvg:
         return weighted_mean(server, uploads, sum(upload.samples for upload in uploads))
 
     def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
-        """The next global weights, given Σ p_i·u_i and the sums of what `finish` returned."""
+        """The next global weights, given those of the combined upload, and its summed extras.
+
+        `mean` is Σ p_i·u_i, unless `combine` or the uploads' `importance` weighs them otherwise.
+        """
         return mean
 
     def scored(self, server: Server) -> Tensor:
@@ -133,11 +137,13 @@ class Wrapper(FedAvg):
     algorithm: FedAvg = FedAvg()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.algorithm, FedAvg):
-            kind = type(self).__name__
-            raise InputError(f"{kind} takes an instance, like fl.FedAvg(), not {self.algorithm!r}")
+        from fedlib.algorithms import resolve  # the names include the wrappers' own
+
+        object.__setattr__(self, "algorithm", resolve(self.algorithm))
         if self.algorithm.is_private:
             raise self.refusal("its noise is measured for a plain sum, so Private goes outermost")
+        if self.assumes_mean:
+            raise self.refusal("its formula needs the true mean of the clients' models")
 
     @property
     def name(self) -> str:
@@ -150,11 +156,8 @@ class Wrapper(FedAvg):
     def check(self, recipe: Recipe) -> None:
         self.algorithm.check(recipe)
 
-    def check_replaces_the_mean(self) -> None:
-        if self.assumes_mean:
-            raise self.refusal("its formula needs the true mean of what the clients send")
-        if overrides(self.algorithm, "combine"):
-            raise self.refusal("each has its own way to combine the uploads")
+    def check_clients(self, clients: int, cohort: int) -> None:
+        """Refuse a federation of this size, or this usual size of a round."""
 
     def refusal(self, reason: str) -> InputError:
         return InputError(f"{type(self).__name__} cannot wrap {self.algorithm.name}: {reason}")
@@ -190,18 +193,20 @@ def variants_of(algorithm: FedAvg) -> list[FedAvg]:
     return found
 
 
-def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Upload:
+def weighted_mean(
+    server: Server, uploads: Iterable[Upload], samples: int, dtype: torch.dtype | None = None
+) -> Upload:
     """The mean by size of uploads that hold so many `samples`, taken one upload at a time.
 
     Extras are summed, and counters take the maximum. A buffer that nobody changed keeps its bits.
-    The mean of no uploads is the server's own model.
+    The mean of no uploads is the server's own model. It has no loss.
     """
-    weights = torch.zeros_like(server.weights)
+    weights = torch.zeros_like(server.weights, dtype=dtype)
     buffers = torch.zeros_like(server.buffers)
     changed = torch.zeros_like(buffers, dtype=torch.bool)
     counters: list[Tensor] = []
     sums: Tensors = {}
-    losses, shares = [], []
+    shares = []
     total = 0.0
     for upload in uploads:
         share = upload.samples / samples
@@ -214,14 +219,12 @@ def weighted_mean(server: Server, uploads: Iterable[Upload], samples: int) -> Up
         counters = list(map(torch.maximum, counters or upload.counters, upload.counters))
         for name, tensor in upload.extras.items():
             sums[name] = sums[name].add_(tensor) if name in sums else tensor.clone()
-        losses.append(upload.loss)
         shares.append(share)
+    no_loss = torch.tensor(torch.nan)
     if not shares:
-        no_loss = torch.tensor(torch.nan)
         return Upload(server.weights.clone(), server.buffers, server.counters, {}, no_loss, 0)
-    loss = torch.stack(losses).cpu().double() @ torch.tensor(shares, dtype=torch.float64)
     buffers = (buffers / sum(shares)).where(changed, server.buffers)
-    return Upload(weights.div_(total), buffers, counters, sums, loss, samples)
+    return Upload(weights.div_(total), buffers, counters, sums, no_loss, samples)
 
 
 def is_calibrated(algorithm: FedAvg) -> bool:
@@ -239,8 +242,12 @@ def decides_by_prior(algorithm: FedAvg, recipe: Recipe) -> bool:
 
 def overrides(algorithm: FedAvg, *hooks: str) -> bool:
     """Whether it, or what it wraps, does more in any of these hooks than FedAvg does."""
-    if isinstance(algorithm, Wrapper) and overrides(algorithm.algorithm, *hooks):
-        return True
+    if isinstance(algorithm, Wrapper):
+        return overrides(algorithm.algorithm, *hooks) or departs(algorithm, Wrapper, *hooks)
+    return departs(algorithm, FedAvg, *hooks)
+
+
+def departs(algorithm: FedAvg, base: type, *hooks: str) -> bool:
+    """Whether any of these hooks is another than the one that this base has."""
     kind = type(algorithm)
-    plain = Wrapper if isinstance(algorithm, Wrapper) else FedAvg
-    return any(h in vars(algorithm) or getattr(kind, h) is not getattr(plain, h) for h in hooks)
+    return any(h in vars(algorithm) or getattr(kind, h) is not getattr(base, h, 0) for h in hooks)

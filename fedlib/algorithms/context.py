@@ -1,10 +1,12 @@
 """What an algorithm's hooks are handed."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from fedlib import metrics
@@ -50,6 +52,7 @@ class Upload(NamedTuple):
     importance: if set, what its `weights` count for in the mean, in place of its samples.
     indices: if set, `weights` holds the values at these places alone, and the others are the
         server's. The server fills them in before any of its hooks sees the upload.
+    client: the sender's index, which the server sets.
     """
 
     weights: Tensor
@@ -60,6 +63,7 @@ class Upload(NamedTuple):
     samples: int
     importance: float | None = None
     indices: Tensor | None = None
+    client: int | None = None
 
 
 @dataclass
@@ -78,7 +82,9 @@ class Server:
     state: the algorithm's own tensors, which last for the run.
     slices: for each trainable parameter's name, where it lies in any flat vector of weights.
     buffer_slices: the same for the float buffers.
+    personal: how many of the weights stay on the clients.
     logged: what `log` was given in this round. It is None in a client's copy.
+    rng: this round's random stream, which uses all of the seed. It is None in a client's copy.
     """
 
     weights: Tensor
@@ -92,7 +98,9 @@ class Server:
     state: Tensors = field(default_factory=dict)
     slices: dict[str, slice] = field(default_factory=dict)
     buffer_slices: dict[str, slice] = field(default_factory=dict)
+    personal: int = 0
     logged: dict[str, float] | None = field(default_factory=dict)
+    rng: np.random.Generator | None = None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -107,7 +115,19 @@ class Server:
                 raise InputError(f"the history already has {name!r}; log it under another name")
             if not isinstance(value, Real) and getattr(value, "shape", None) != ():
                 raise InputError(f"server.log takes single numbers, and {name} is {value!r}")
-            self.logged[name] = float(value)
+            if self.logged.setdefault(name, float(value)) != float(value) and not math.isnan(value):
+                raise InputError(f"this round, or its wrapper, also logs {name!r}; rename one")
+
+
+def check_upload(hook: str, upload: object, server: Server) -> Upload:
+    if not isinstance(upload, Upload):
+        raise InputError(f"`{hook}` must return an fl.Upload, not {type(upload).__name__}")
+    weights = server.weights.shape if upload.indices is None else (len(upload.indices),)
+    for part, shape in {"weights": weights, "buffers": server.buffers.shape, "loss": ()}.items():
+        value = getattr(upload, part)
+        if not isinstance(value, Tensor) or value.shape != shape:
+            raise InputError(f"`{hook}` must return {part} as a tensor of shape {tuple(shape)}")
+    return upload
 
 
 @dataclass(init=False)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlib.algorithms.base import Wrapper, overrides
-from fedlib.algorithms.context import Client, Server, Tensors, Terms, Upload
+from fedlib.algorithms.base import Wrapper, departs, overrides
+from fedlib.algorithms.context import Client, Server, Tensors, Upload, check_upload
 from fedlib.errors import InputError, check_number
 from fedlib.recipe import Recipe
 
@@ -35,7 +35,13 @@ class Private(Wrapper):
         check_number("clip", self.clip, "(0, inf)")
         check_number("noise", self.noise, "[0, inf)")
         check_number("delta", self.delta, "(0, 1)")
-        self.check_replaces_the_mean()
+        if departs(self, Private, "select", "personal", "send", "combine", "aggregate"):
+            raise InputError(
+                "ε rests on Private's own select, personal, send, combine and aggregate, so a "
+                "subclass cannot replace them; put your hooks in the algorithm that it wraps"
+            )
+        if overrides(self.algorithm, "combine"):
+            raise self.refusal("each has its own way to combine the uploads")
         if overrides(self.algorithm, "select"):
             raise self.refusal("ε holds only if each client joins a round by chance")
         if overrides(self.algorithm, "personal"):
@@ -51,18 +57,17 @@ class Private(Wrapper):
         if not importlib.util.find_spec("dp_accounting"):
             raise InputError("Private needs an accountant: pip install 'fedlib[privacy]'")
 
+    def check_clients(self, clients: int, cohort: int) -> None:
+        if self.delta >= 1 / clients:
+            raise InputError(f"delta must be well below 1/{clients}, or a whole client may leak")
+
     def select(self, server: Server, drawn: list[int]) -> list[int]:
-        chances = torch.rand(server.clients, dtype=torch.float64, device="cpu")
+        assert server.rng  # torch's generator keeps only 32 bits of a seed, which can be guessed
+        chances = server.rng.random(server.clients)
         return np.flatnonzero(chances < server.recipe.participation).tolist()
 
-    def begin(self, client: Client, server: Server) -> Terms:
-        # The true values would make one client's update depend on the others.
-        server.cohort = server.recipe.cohort_size(server.clients)
-        vars(client).update(share=1 / server.clients, weight=1 / server.cohort)
-        return self.algorithm.begin(client, server)
-
     def send(self, client: Client, upload: Upload, server: Server) -> Upload:
-        upload = self.algorithm.send(client, upload, server)
+        upload = check_upload("send", self.algorithm.send(client, upload, server), server)
         if upload.extras or upload.importance is not None:
             raise self.refusal("its extras, or its own weighting, would reach the model unnoised")
         buffers = [upload.buffers, *upload.counters]
@@ -79,10 +84,11 @@ class Private(Wrapper):
         return upload._replace(weights=start + clipped, importance=1.0, loss=withheld)
 
     def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
+        assert server.rng
         rate = server.recipe.participation
-        total = (mean - server.weights) * server.cohort
-        total += self.noise * self.clip * torch.randn_like(total)
-        noisy = server.weights + total / (rate * server.clients)
+        noise = torch.from_numpy(server.rng.normal(0, self.noise * self.clip, len(mean)))
+        total = (mean - server.weights) * server.cohort + noise.to(mean.device)
+        noisy = (server.weights + total / (rate * server.clients)).float()
         server.cohort = server.recipe.cohort_size(server.clients)
         weights = self.algorithm.aggregate(server, noisy, {})
         server.log(epsilon=self.epsilon(rate, server.round))

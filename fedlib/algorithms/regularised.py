@@ -64,10 +64,12 @@ class FedDyn(FedAvg):
         return upload._replace(importance=1 / server.cohort)
 
     def aggregate(self, server: Server, mean: Tensor, sums: Tensors) -> Tensor:
+        if not server.cohort:
+            return mean
         drift = (mean - server.weights) * (server.cohort / server.clients)
         server.state["h"] = server.state.get("h", 0) + drift
         server.state["mean"] = mean
         return mean + server.state["h"]
 
     def scored(self, server: Server) -> Tensor:
-        return server.state["mean"]
+        return server.state.get("mean", server.weights)

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from fedlib.algorithms.authorship import is_built_in
 from fedlib.algorithms.base import overrides
-from fedlib.algorithms.context import Client, Server, Snapshot, Tensors, Upload
+from fedlib.algorithms.context import Client, Server, Snapshot, Tensors, Terms, Upload, check_upload
 from fedlib.engine import hardware
 from fedlib.engine.personal import Personal
 from fedlib.engine.plan import Setup
 from fedlib.engine.randomness import Draw, Generators, derived_seed
-from fedlib.engine.server import Broadcast, check_upload
+from fedlib.engine.server import Broadcast
 from fedlib.engine.spare import Spare
 from fedlib.engine.step import NOTHING, Steps, Trained, Worker
 from fedlib.errors import InputError
@@ -35,6 +35,7 @@ class ClientHalf:
         self.seed = setup.seed
         self.first_server = first_server
         self.personal = personal
+        first_server.personal = len(personal.places["weights"]) if personal else 0
         self.states: dict[int, Tensors] = {}  # each one's `client.state`
         self.kept: dict[int, Tensors] = {}  # each one's personal layers
         self.forgers: dict[int, float] = {}  # simulated attackers, and what scales their updates
@@ -104,6 +105,7 @@ class ClientHalf:
             counters=broadcast.counters,
             state=cast(Tensors, MappingProxyType(broadcast.state)),  # a change would be lost
             logged=None,
+            rng=None,
         )
 
     def _begin(self, worker: Worker, index: int, broadcast: Broadcast, server: Server) -> Client:
@@ -112,8 +114,8 @@ class ClientHalf:
         client = Client(
             index=index,
             label_counts=self.feed.label_counts[index],
-            share=samples / broadcast.all_samples,
-            weight=samples / broadcast.cohort_samples,
+            share=_share(samples, broadcast.all_samples, server.clients),
+            weight=_share(samples, broadcast.cohort_samples, server.cohort),
             steps=self.feed.steps(index, self.plan.least_batch),
             state=self.states.pop(index, {}),
             start=start,
@@ -146,7 +148,8 @@ class ClientHalf:
                 upload = self._forged_upload(client, trained, server)
             else:
                 upload = self._upload(client, trained, server)
-            upload = check_upload("send", self.algorithm.send(client, upload, server))
+            if self.finishes:
+                upload = check_upload("send", self.algorithm.send(client, upload, server), server)
         if client.state:
             self.states[client.index] = self._as_tensors(client.state)
         return upload
@@ -170,7 +173,15 @@ class ClientHalf:
         twin = copy.copy(client)
         twin.state = copy.deepcopy(client.state)
         self.algorithm.finish(client, trained.model, server)
-        weights = server.weights.lerp(trained.model.weights, self.forgers[client.index])
+        factor = self.forgers[client.index]
+
+        def train_forged(start: Snapshot, terms: Terms) -> Snapshot:
+            model = Client.train(twin, start, terms)
+            return model._replace(weights=start.weights.lerp(model.weights, factor))
+
+        vars(twin)["train"] = train_forged
+        vars(client)["train"] = train_forged  # for `send`
+        weights = server.weights.lerp(trained.model.weights, factor)
         loss = trained.loss + 0 * weights.sum()
         forged = trained._replace(model=trained.model._replace(weights=weights), loss=loss)
         return self._upload(twin, forged, server)
@@ -188,3 +199,8 @@ class ClientHalf:
         if not self.may_draw:
             return NOTHING
         return Generators(self.feed.device, derived_seed(self.seed, purpose, round_, index))
+
+
+def _share(samples: int, total: int | None, clients: int) -> float:
+    """Where the total is withheld, the clients count alike."""
+    return 1 / clients if total is None else samples / total

@@ -19,12 +19,13 @@ from fedlib.errors import InputError
 from fedlib.memory import check_memory
 from fedlib.models import Network
 from fedlib.recipe import Recipe
+from fedlib.store.identity import describe
 
 COPIES_IN_TRAINING = 12
 WIDE_FROM = 2**17  # values in one layer
 
 
-def initial_model(recipe: Recipe, data: Dataset, seed: int) -> nn.Module:
+def initial_model(recipe: Recipe, data: Dataset, seed: int, private: bool = False) -> nn.Module:
     """It depends on the seed, and on no global generator."""
     network = recipe.network
     with hardware.engine_settings(), Generators(seed=derived_seed(seed, Draw.MODEL)):
@@ -44,6 +45,8 @@ def initial_model(recipe: Recipe, data: Dataset, seed: int) -> nn.Module:
             raise InputError("the model has complex parameters; keep them as pairs of real ones")
         held = _held_in_eval(model)
         _check_own_weights(_checked_logits(model.float().eval(), data), original)
+        if private:
+            _check_keeps_no_trace(original, data)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("the model has no parameter to train")
     model.train()
@@ -187,6 +190,22 @@ def _check_own_weights(logits: Tensor, original: nn.Module) -> None:
                 "a copy of the model still uses the original's layers, which would never train; "
                 "call them from a method, and not from a lambda or a global"
             )
+
+
+def _check_keeps_no_trace(original: nn.Module, data: Dataset) -> None:
+    """Reading two samples must leave it as reading blank ones does, which allows lazy shapes."""
+    samples = data.tensors[0][[0, -1]]
+    states = []
+    for x in (samples, torch.zeros_like(samples)):
+        twin = copy_of(original).cpu().float().eval()
+        with Generators():
+            run_on(twin, x)
+        states.append(describe(twin))
+    if states[0] != states[1]:
+        raise InputError(
+            "this model changes when it reads samples, as Embedding(max_norm=…) or a start that "
+            "depends on the data does, and under Private that would reach it without noise"
+        )
 
 
 def _checked_logits(model: nn.Module, data: Dataset) -> Tensor:

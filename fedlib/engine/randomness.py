@@ -25,6 +25,7 @@ class Draw(IntEnum):
     BEGIN = 7
     FINISH = 8
     SCORING = 9
+    SERVER_RNG = 10
     FOLDS = 20
 
 

@@ -31,10 +31,11 @@ def _uploads(
         return (yield from simulation.client_half.train(worker, group, broadcast))
 
     def cores(group: list[int]) -> int:
-        return simulation.cores_for(simulation.sizes[group[0]] / broadcast.cohort_samples)
+        return simulation.cores_for(simulation.sizes[group[0]] / samples)
 
     lanes = simulation.lanes
     cohort = simulation.server_half.cohort
+    samples = simulation.sizes[cohort].sum()
     groups = lanes.workers[0].groups(cohort) if cohort else []
     for group, uploads in zip(groups, lanes.map(train, groups, cores), strict=True):
         if not simulation.memory_is_checked:

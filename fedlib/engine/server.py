@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedlib.algorithms.authorship import is_built_in, read_by_clients
 from fedlib.algorithms.base import FedAvg, overrides, weighted_mean
-from fedlib.algorithms.context import Server, Snapshot, Tensors, Upload
+from fedlib.algorithms.context import Server, Snapshot, Tensors, Upload, check_upload
 from fedlib.engine.personal import Personal
 from fedlib.engine.randomness import Draw, Generators, derived_seed, random_stream
 from fedlib.engine.replica import Replica, check_flat, slices_of
@@ -24,9 +24,9 @@ class Broadcast(NamedTuple):
     """All that the clients learn in a round."""
 
     round: int
-    cohort: int  # how many clients train
-    cohort_samples: int
-    all_samples: int
+    cohort: int  # how many clients train; in a private run, how many usually do
+    cohort_samples: int | None  # a private run withholds both
+    all_samples: int | None
     weights: Tensor
     buffers: Tensor
     counters: list[Tensor]
@@ -70,6 +70,8 @@ class ServerHalf:
         own = personal.take(server.snapshot, server.counters) if personal else {}
         self.personal_bytes = _bytes_in(own.values())
         self.personal_weight_bytes = own["weights"].nbytes if own else 0
+        server.personal = len(own.get("weights", ()))
+        self.has_forgers = False  # only a simulation knows
         self.best: Tensors = {}
 
     def draw_cohort(self, round_: int, size: int | None = None) -> np.ndarray:
@@ -82,6 +84,7 @@ class ServerHalf:
         """Choose the `cohort`, whose uploads `end_round` expects in that order."""
         self.server.round += 1
         self.server.logged = {}
+        self.server.rng = random_stream(self.seed, Draw.SERVER_RNG, self.server.round)
         drawn = self.draw_cohort(self.server.round, size)
         if overrides(self.algorithm, "select"):
             drawn = self._select(drawn.tolist())
@@ -97,19 +100,17 @@ class ServerHalf:
         losses: list[Tensor] = []
 
         def received() -> Iterator[Upload]:
-            for upload in uploads:
+            for client, upload in zip(self.cohort, uploads, strict=True):
                 losses.append(upload.loss)
-                yield self._receive(upload)
+                yield self._receive(upload._replace(client=client))
 
         generators = self._generators(Draw.SERVER)
         combined = self._combine(received(), generators)
-        if combined.samples and not combined.loss.isfinite():
-            culprit = self.cohort[int(torch.stack(losses).isfinite().int().argmin())]
-            raise self.diverged(f"on client {self.names[culprit]}")
+        loss = self._training_loss(losses, combined)
         self._aggregate(combined, generators)
         if not self.server.weights.sum().isfinite():
             raise self.diverged("on the server")
-        return math.nan if self.algorithm.is_private else float(combined.loss)
+        return loss
 
     def for_scoring(self) -> Broadcast:
         """The broadcast of the model that is scored, and handed to the user."""
@@ -131,9 +132,24 @@ class ServerHalf:
             remedy += " or momentum"
         if recipe.clip_norm is None:
             remedy += ", or set clip_norm"
+        if self.has_forgers:
+            remedy = "attackers scale their updates, so use fl.Robust with at least their share"
         return Diverged(
             f"{self.algorithm.name} diverged in round {self.server.round}, {where}; {remedy}"
         )
+
+    def _training_loss(self, losses: list[Tensor], combined: Upload) -> float:
+        """The mean by size of the finite losses. Only a `combine` can survive the others."""
+        if not losses or self.algorithm.is_private:
+            return math.nan
+        values = torch.stack(losses).cpu().double().numpy()
+        finite = np.isfinite(values)
+        if not finite.all():
+            survives = overrides(self.algorithm, "combine") and combined.weights.isfinite().all()
+            if not survives:
+                raise self.diverged(f"on client {self.names[self.cohort[finite.argmin()]]}")
+        sizes = self.sizes[self.cohort][finite]
+        return float(values[finite] @ (sizes / sizes.sum())) if finite.any() else math.nan
 
     def _select(self, drawn: list[int]) -> np.ndarray:
         self.server.cohort = len(drawn)
@@ -157,7 +173,7 @@ class ServerHalf:
 
     def _broadcast(self, weights: Tensor) -> Broadcast:
         server = self.server
-        return Broadcast(
+        broadcast = Broadcast(
             round=server.round,
             cohort=server.cohort,
             cohort_samples=int(self.sizes[self.cohort].sum()),
@@ -167,14 +183,22 @@ class ServerHalf:
             counters=server.counters,
             state=read_by_clients(self.algorithm, server.state),
         )
+        if not self.algorithm.is_private:
+            return broadcast
+        # The true values would tell who joined, and make one client's update depend on the others.
+        usual = server.recipe.cohort_size(server.clients)
+        return broadcast._replace(cohort=usual, cohort_samples=None, all_samples=None)
 
     def _combine(self, uploads: Iterator[Upload], generators: Generators) -> Upload:
         """The seam on the uploads' way: they are summed as they come, or all seen at once."""
         if not self.cohort or not overrides(self.algorithm, "combine"):
-            return weighted_mean(self.server, uploads, int(self.sizes[self.cohort].sum()))
+            # Rounding a float32 sum of thousands would let one client move it by more than a clip.
+            dtype = torch.float64 if self.algorithm.is_private else None
+            return weighted_mean(self.server, uploads, int(self.sizes[self.cohort].sum()), dtype)
         everyone = list(uploads)  # before taking the generators, which the clients need too
         with generators:
-            return check_upload("combine", self.algorithm.combine(self.server, everyone))
+            combined = self.algorithm.combine(self.server, everyone)
+        return check_upload("combine", combined, self.server)
 
     def _aggregate(self, combined: Upload, generators: Generators) -> None:
         server, personal = self.server, self.personal
@@ -183,7 +207,7 @@ class ServerHalf:
         def shared_part(model: Snapshot, counters: list[Tensor]) -> tuple[Snapshot, list[Tensor]]:
             return personal.put(unsent, model, counters) if personal else (model, counters)
 
-        mean = Snapshot(check_flat("combine", combined.weights, server.weights), combined.buffers)
+        mean = Snapshot(combined.weights, combined.buffers)
         mean, server.counters = shared_part(mean, combined.counters)
         server.buffers = mean.buffers
         with generators:
@@ -214,9 +238,3 @@ def check_cohort(chosen: Iterable[int], clients: int) -> np.ndarray:
             f"not {reprlib.repr(listed)}"
         )
     return np.array(sorted(cohort), int)
-
-
-def check_upload(hook: str, value: object) -> Upload:
-    if not isinstance(value, Upload):
-        raise InputError(f"`{hook}` must return an fl.Upload, not {type(value).__name__}")
-    return value

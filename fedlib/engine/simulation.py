@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlib.algorithms.base import FedAvg, decides_by_prior, overrides
+from fedlib.algorithms.base import FedAvg, Wrapper, decides_by_prior, overrides
 from fedlib.algorithms.context import Server
 from fedlib.data import holdout
 from fedlib.data.federation import Federation
@@ -71,6 +71,8 @@ class Simulation:
         self.resources = resources
         self.device = hardware.pick_device(resources.device)
         self.sizes = federation.sizes
+        if isinstance(algorithm, Wrapper):
+            algorithm.check_clients(len(self.sizes), self.recipe.cohort_size(len(self.sizes)))
         self.prior = None  # each class's share, where it has a say in which class is chosen
         if by_prior and decides_by_prior(algorithm, self.recipe):
             self.prior = np.bincount(federation.dataset.y_train) / self.sizes.sum()
@@ -82,7 +84,10 @@ class Simulation:
             stack.enter_context(hardware.engine_settings())
             if self.device.type == "cuda":
                 stack.enter_context(streams.on_own_stream(self.device))
-            self.model = networks.initial_model(self.recipe, self.federation.dataset, self.seed)
+            data = self.federation.dataset
+            self.model = networks.initial_model(
+                self.recipe, data, self.seed, self.algorithm.is_private
+            )
             self.feed = feed_of(self.federation, self.recipe, self.model, self.device, self.seed)
             self.personal = self._personal()
             setup = Setup(self.model, self.algorithm, self.feed, seed=self.seed)
@@ -155,6 +160,7 @@ class Simulation:
         )
         self.client_half = ClientHalf(setup, server, self.personal)
         self.client_half.forgers = self.federation.forgers
+        self.server_half.has_forgers = bool(self.federation.forgers)
         self.state = State(server, self.client_half.states, self.client_half.kept)
         self.state.best_shared = self.server_half.best
         self.state.best_personal = self.client_half.best

@@ -98,6 +98,9 @@ class Run:
         if self.recipe.is_folded:
             best = validation.best_round(self.history.to_dict("records"))
             lines[0] += f", of which round {best} is kept"
+        if isinstance(self.algorithm, algorithms.Private):
+            spent = f"ε = {self.history['epsilon'].iloc[-1]:.3g} at δ = {self.algorithm.delta:g}"
+            lines.append(f"{spent}, for the weights alone, and only while the seed is secret.")
         if self.unvouched:
             lines.append(
                 f"Your own code ({', '.join(self.unvouched[:3])}) ran step by step, as written. "

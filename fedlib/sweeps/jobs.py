@@ -131,9 +131,11 @@ class Job(AnyJob):
 
 def short(columns: dict[str, list]) -> dict[str, list]:
     def rounded(value: Any) -> Any:
-        if isinstance(value, float):
-            return float(f"{value:.5g}") if math.isfinite(value) else None
-        return value
+        if not isinstance(value, float):
+            return value
+        if math.isinf(value):  # JSON has no such number
+            return str(value)
+        return None if math.isnan(value) else float(f"{value:.5g}")
 
     return {name: list(map(rounded, column)) for name, column in columns.items()}
 

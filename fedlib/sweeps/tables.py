@@ -106,6 +106,8 @@ def client_scores(runs: pd.DataFrame) -> pd.DataFrame:
 
 def _expanded(runs: pd.DataFrame, part: str) -> pd.DataFrame:
     rows = pd.concat({i: pd.DataFrame(record.get(part)) for i, record in runs["record"].items()})
+    if part == "history":  # a record holds NaN as None, and infinity as text
+        rows = rows.apply(pd.to_numeric)
     about = runs.drop(columns=["seconds", "fingerprint", "record", "error"])
     return joined(about, rows.droplevel(1))
 

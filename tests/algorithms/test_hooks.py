@@ -118,7 +118,18 @@ def test_uploads_that_cannot_all_be_kept_are_refused(monkeypatch):
         fl.train(many, Median(), fl.Recipe("mlp:500", 1, 1))
 
 
-@pytest.mark.parametrize("name", ["agregate", "Loss", "transfrom", "finished"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "agregate",
+        "Loss",
+        "transfrom",
+        "finished",
+        "select_clients",
+        "combine_uploads",
+        "aggregate_updates",
+    ],
+)
 def test_a_method_that_is_nearly_a_hook_is_refused_unless_it_is_called(name):
     with pytest.raises(fl.InputError, match=f"{name} would never be called"):
         model_of(type("Typo", (fl.FedAvg,), {name: lambda *_: None})())

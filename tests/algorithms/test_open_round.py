@@ -194,3 +194,85 @@ def test_the_docs_fedproto_pulls_features_to_each_classs_mean(examples):
     for client, model in enumerate(plain_loop(FEDERATION, recipe, 0, gradient, after, bool)):
         assert_same_model(run.model.of(client), model)
     assert run.history["megabytes"].iloc[-1] == pytest.approx(5 * 4 * (3 * 8 + 3) * 4e-6)
+
+
+def test_an_attacker_scales_the_docs_dittos_shared_update(examples):
+    attacked, updates = replace(FEDERATION, attack=fl.Attack("sign", 0.5, -3)), []
+    recipe = small_recipe(model=smooth)
+    for federation in (FEDERATION, attacked):
+        with Simulation(federation, examples["Ditto"](), recipe, 0, Resources("cpu")) as simulation:
+            w, sent = simulation.server.weights, {}
+            train_round(simulation, observe=sent.__setitem__)
+        shares = FEDERATION.sizes / FEDERATION.sizes.sum()
+        updates.append(torch.stack([sent[i].extras["shared"] - shares[i] * w for i in range(4)]))
+    updates[0][attacked.attackers] *= -3
+    torch.testing.assert_close(*updates)
+
+
+def test_the_docs_power_of_choice_takes_the_highest_losses(examples):
+    losses = dict.fromkeys(range(4), np.inf)
+    algorithm = examples["PowerOfChoice"]()
+    with Simulation(FEDERATION, algorithm, small_recipe(), 0, Resources("cpu")) as simulation:
+        for _ in range(5):
+            sent = {}
+            train_round(simulation, observe=sent.__setitem__)
+            assert sent.keys() == set(sorted(losses, key=losses.get, reverse=True)[:2])
+            losses |= {client: float(upload.loss) for client, upload in sent.items()}
+    assert simulation.server.state["losses"].tolist() == list(losses.values())
+
+
+@pytest.mark.parametrize("spoilt", [None, 2, 3])
+def test_the_training_loss_is_the_clients_whatever_send_and_combine_return(spoilt):
+    class Careless(fl.FedAvg):
+        def send(self, client, upload, server):
+            loss = upload.loss * torch.nan if client.index == spoilt else upload.loss
+            return upload._replace(samples=1, loss=loss)
+
+        def combine(self, server, uploads):
+            return uploads[0]._replace(weights=server.weights)
+
+    with Simulation(FEDERATION, Careless(), small_recipe(), 0, Resources("cpu")) as simulation:
+        sent = {}
+        loss = train_round(simulation, observe=sent.__setitem__)
+    sent.pop(spoilt, None)
+    losses = [float(upload.loss) for upload in sent.values()]
+    assert loss == pytest.approx(np.average(losses, weights=FEDERATION.sizes[list(sent)]))
+
+
+@pytest.mark.parametrize("kind", [fl.FedDyn, fl.FedNova])
+@pytest.mark.parametrize("hook", ["finish", "aggregate"])
+def test_a_subclass_that_may_expect_the_update_in_the_sums_is_told_what_to_do(kind, hook):
+    def subclass(*hooks):
+        passed_on = {h: lambda *given, h=h: getattr(kind, h)(*given) for h in hooks}
+        return type("Mine", (kind,), passed_on)()
+
+    with pytest.raises(fl.InputError, match="Give Mine a `send`"):
+        fl.train(FEDERATION, subclass(hook), RECIPE)
+    runs = [fl.train(FEDERATION, a, RECIPE) for a in (kind(), subclass(hook, "send"))]
+    assert_same_model(*(run.model for run in runs))
+
+
+@pytest.mark.parametrize(
+    ("hooks", "sent"),
+    [
+        ({}, set()),
+        ({"begin": fl.FedProx.begin, "mu": 0, "correct": fl.FedProx.correct}, {"h", "mean"}),
+    ],
+)
+def test_server_only_is_inherited_until_a_clients_hook_is_added(hooks, sent):
+    algorithm = type("Mine", (fl.FedDyn,), hooks)()
+    with Simulation(FEDERATION, algorithm, RECIPE, 0, Resources("cpu")) as simulation:
+        train_round(simulation)
+        assert simulation.server_half.begin_round().state.keys() == sent
+
+
+def test_feddyn_stays_put_in_a_later_round_without_clients():
+    class Once(fl.FedDyn):
+        def select(self, server, drawn):
+            return drawn if server.round == 1 else []
+
+    with Simulation(FEDERATION, Once(), RECIPE, 0, Resources("cpu")) as simulation:
+        train_round(simulation)
+        before = {name: tensor.clone() for name, tensor in simulation.state.tensors().items()}
+        train_round(simulation)
+    torch.testing.assert_close(simulation.state.tensors(), before)

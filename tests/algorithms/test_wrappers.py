@@ -15,6 +15,7 @@ import fedlib as fl
 from fedlib import cli
 from fedlib.algorithms import label, resolve
 from fedlib.algorithms.base import HOOKS, overrides
+from fedlib.engine.randomness import Draw, random_stream
 from fedlib.engine.rounds import train_round
 from fedlib.engine.simulation import Resources, Simulation
 from fedlib.runs import keys
@@ -146,7 +147,18 @@ def test_a_hundredth_of_an_update_costs_its_values_and_indices():
     assert not fl.train(UNEQUAL, fl.Compressed(fl.Alone()), NORMED).history["megabytes"].any()
 
 
-@pytest.mark.parametrize("name", fl.algorithms.BY_NAME)
+@pytest.mark.parametrize(("keep", "bytes_up"), [(0.1, 2 * 8), (0.6, 19 * 4)])
+def test_compression_counts_no_personal_weight(keep, bytes_up):
+    def model(classes):  # FedPer shares its first 19 weights
+        return nn.Sequential(nn.Conv2d(2, 1, 3), nn.Flatten(), nn.Linear(16, classes))
+
+    run = fl.train(UNEQUAL, fl.Compressed("fedper", keep), small_recipe(model=model, rounds=1))
+    assert run.history["megabytes"][0] == pytest.approx(6 * (19 * 4 + bytes_up) / 1e6)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, k in fl.algorithms.BY_NAME.items() if not k.assumes_mean]
+)
 def test_keeping_everything_changes_no_algorithm(name):
     plain, wrapped = (fl.train(UNEQUAL, a, NORMED) for a in (name, f"compressed:keep=1+{name}"))
     assert_same_model(wrapped.model.of(0), plain.model.of(0))
@@ -158,7 +170,7 @@ def test_keeping_everything_changes_no_algorithm(name):
     [
         ("robust:rule=trimmed,share=0", EQUAL),
         ("robust:rule=median", blobs(sizes=(16, 16))),
-        ("robust:rule=krum", blobs(sizes=(16,))),
+        ("robust:rule=krum,share=0", blobs(sizes=(16,))),
         ("private:clip=1e+6,noise=0", EQUAL),
     ],
     ids=["trimmed", "median", "krum", "private"],
@@ -201,16 +213,21 @@ def test_clients_join_by_chance_and_every_round_has_the_stated_noise(device):
 
 
 @pytest.mark.parametrize(("participation", "noise"), [(0.3, 1.5), (1, 4)])
-def test_epsilon_is_the_accountants_even_when_a_run_is_extended(participation, noise, tmp_path):
+def test_epsilon_is_the_accountants_even_when_a_run_is_extended(
+    participation, noise, tmp_path, trained_rounds
+):
     recipe = small_recipe(model=smooth, participation=participation)
     algorithm = fl.Private(clip=0.1, noise=noise, delta=1e-4)
     fl.train(UNEQUAL, algorithm, replace(recipe, rounds=2), checkpoint=tmp_path)
-    history = fl.train(UNEQUAL, algorithm, recipe, checkpoint=tmp_path).history
+    run = fl.train(UNEQUAL, algorithm, recipe, checkpoint=tmp_path)
+    history = run.history
+    assert trained_rounds == [1, 2, 3]
     event = dp_accounting.PoissonSampledDpEvent(participation, dp_accounting.GaussianDpEvent(noise))
     accountant = dp_accounting.rdp.RdpAccountant()
     expected = [accountant.compose(event).get_epsilon(1e-4) for _ in range(3)]
     assert history["epsilon"].tolist() == pytest.approx(expected)
     assert history["train_loss"].isna().all()
+    assert f"ε = {expected[-1]:.3g} at δ = 0.0001" in repr(run)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 3e38, 1e6])
@@ -254,7 +271,11 @@ def test_a_private_model_holds_no_class_shares():
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        *((f"{w}+{a}", "true mean") for w in ("robust", "private") for a in ("feddyn", "fednova")),
+        *(
+            (f"{w}+{a}", "true mean")
+            for w in fl.algorithms.WRAPPERS
+            for a in ("feddyn", "fednova", "scaffold")
+        ),
         ("private+compressed+scaffold", "true mean"),
         ("private+fedper", "personal layers"),
         ("private+robust", "combine"),
@@ -276,6 +297,10 @@ def test_what_a_wrapper_cannot_be_right_for_is_refused(text, reason):
         resolve(text)
 
 
+class NeedsSgd(fl.FedAvg):
+    assumes_sgd = True
+
+
 def test_what_would_pass_unchecked_or_unnoised_is_refused():
     for wrapper in (fl.Robust, fl.Private):
         with pytest.raises(fl.InputError, match="its extras"):
@@ -289,13 +314,15 @@ def test_what_would_pass_unchecked_or_unnoised_is_refused():
     with pytest.raises(fl.InputError, match="an instance"):
         fl.Robust(fl.FedAvg)
     with pytest.raises(fl.InputError, match="assumes SGD"):
-        fl.train(UNEQUAL, fl.Compressed(fl.Scaffold()), replace(SMOOTH, optimiser="adam"))
+        fl.train(UNEQUAL, fl.Compressed(NeedsSgd()), replace(SMOOTH, optimiser="adam"))
     with pytest.raises(fl.InputError, match="never be called"):
         fl.train(UNEQUAL, fl.Robust(type("Typo", (fl.FedAvg,), {"agregate": lambda *_: 0})()))
 
 
 @pytest.mark.parametrize("text", WRAPPED)
-def test_a_wrapped_built_in_is_replayed_and_stacked_and_resumes(text, tmp_path, device):
+def test_a_wrapped_built_in_is_replayed_and_stacked_and_resumes(
+    text, tmp_path, device, trained_rounds
+):
     algorithm = resolve(text)
     assert label(algorithm) == text
     recipe = small_recipe(model="mlp:8", participation=0.8)
@@ -303,6 +330,7 @@ def test_a_wrapped_built_in_is_replayed_and_stacked_and_resumes(text, tmp_path, 
         assert (simulation.plan.captured, simulation.plan.stack) == (True, 6)
     fl.train(UNEQUAL, text, replace(recipe, rounds=2), checkpoint=tmp_path, device=device)
     resumed = fl.train(UNEQUAL, text, recipe, checkpoint=tmp_path, device=device)
+    assert trained_rounds == [1, 2, 3]
     assert resumed.history.equals(fl.train(UNEQUAL, text, recipe, device=device).history)
 
 
@@ -318,11 +346,12 @@ class Mine(fl.FedAvg):
 def test_a_wrapper_shows_what_it_wraps(monkeypatch):
     with simulation_of(fl.Robust(Mine())) as simulation:
         assert simulation.plan.as_written
-    assert {h for h in HOOKS if overrides(fl.Robust(Mine()), h)} == {"loss", "combine"}
+    assert {h for h in HOOKS if overrides(fl.Robust(Mine()), h)} == {"loss", "send", "combine"}
     assert fl.Robust(Mine()).worth_trying == {"algorithm": [Mine(0.5), Mine(2)]}
-    assert fl.Compressed(fl.Scaffold()).assumes_sgd
-    for name in ("fedadam", "feddyn"):
-        with simulation_of(resolve(f"compressed+{name}")) as simulation:
+    assert fl.Robust("fedprox:mu=1") == fl.Robust(fl.FedProx(1))
+    own_rule = type("OwnRule", (fl.Robust,), {"centre": lambda _, changes: changes.mean(0)})
+    for wrapper in (fl.Compressed, own_rule):
+        with simulation_of(wrapper("fedadam")) as simulation:
             next_round(simulation)
             assert not simulation.server_half.begin_round().state
 
@@ -423,3 +452,139 @@ def test_a_fifth_of_the_clients_ruin_the_mean_and_not_the_median():
 def test_private_refuses_whatever_stops_by_validation(recipe):
     with pytest.raises(fl.InputError, match="name another model, such as 'mlp'"):
         fl.Private().check(recipe)
+
+
+def sending(clients=range(6), **changes):
+    class Sending(fl.FedAvg):
+        def send(self, client, upload, server):
+            return upload._replace(**changes) if client.index in clients else upload
+
+    return Sending()
+
+
+class Centring(nn.Module):
+    """It keeps the mean of the first batch that it reads."""
+
+    def forward(self, x):
+        vars(self).setdefault("mean", x.detach().mean(0))
+        return x - self.mean
+
+
+def test_private_refuses_a_model_that_keeps_a_trace_of_the_samples_it_is_checked_on():
+    x, y = np.random.default_rng(0).integers(50, size=(40, 4)), np.arange(40) % 2
+    tokens = fl.Federation(fl.Dataset(x[:30], y[:30], x[30:], y[30:]), fl.partition.IID(), 3)
+
+    def train(*layers):
+        model = nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(2))
+        return fl.train(tokens, fl.Private(), small_recipe(model=model, rounds=1))
+
+    assert train(nn.Embedding(50, 8)).model[-1][-1].in_features == 32
+    for layers in ([nn.Embedding(50, 8, max_norm=1)], [nn.Embedding(50, 8), Centring()]):
+        with pytest.raises(fl.InputError, match="changes when it reads samples"):
+            train(*layers)
+
+
+@pytest.mark.parametrize("hook", ["select", "personal", "send", "combine", "aggregate"])
+def test_a_subclass_of_private_cannot_replace_what_epsilon_rests_on(hook):
+    with pytest.raises(fl.InputError, match="subclass cannot replace"):
+        type("Leaky", (fl.Private,), {hook: lambda *_: []})()
+
+
+def test_one_of_thousands_of_clients_moves_the_sum_by_its_clip():
+    clients, clip, sums = 3000, 0.01, []
+    generator = torch.Generator().manual_seed(0)
+    updates = clip * nn.functional.normalize(torch.randn(clients, 611, generator=generator))
+
+    class Summing(fl.FedAvg):
+        def aggregate(self, server, mean, _):
+            sums.append((mean - server.weights) * clients)
+            return server.weights
+
+    with simulation_of(fl.Private(Summing(), clip, noise=0)) as simulation:
+        half, server = simulation.server_half, simulation.server
+        half.sizes, server.clients = np.ones(clients, int), clients
+        blank = fl.Upload(server.weights, server.buffers, [], {}, torch.zeros(()), 1, 1.0)
+        for joined in (clients, clients - 1):
+            half.begin_round()
+            half.cohort, server.cohort = list(range(joined)), joined
+            half.end_round(blank._replace(weights=server.weights + u) for u in updates[:joined])
+    assert float((sums[0] - sums[1]).norm()) == pytest.approx(clip, 0.005)
+
+
+def test_the_noise_and_the_cohort_come_from_all_of_the_seed():
+    seed, recipe = 2**100 + 1, replace(SMOOTH, participation=0.5, learning_rate=1e-12)
+    with Simulation(UNEQUAL, fl.Private(), recipe, seed, Resources("cpu")) as simulation:
+        w, sent = next_round(simulation)
+    rng = random_stream(seed, Draw.SERVER_RNG, 1)
+    assert list(sent) == np.flatnonzero(rng.random(6) < 0.5).tolist()
+    assert model_of(simulation) - w == pytest.approx(rng.normal(size=611) / 3, abs=1e-6)
+
+
+def test_a_private_broadcast_does_not_tell_who_joined():
+    with simulation_of(fl.Private(), recipe=replace(SMOOTH, participation=0.5)) as simulation:
+        sent = [simulation.server_half.begin_round() for _ in range(5)]
+    assert {(b.cohort, b.cohort_samples, b.all_samples) for b in sent} == {(3, None, None)}
+    assert simulation.client_half.server_in(sent[0]).rng is None
+
+
+def test_curves_keep_an_infinite_epsilon_and_a_withheld_loss_as_numbers():
+    curves = fl.curves(fl.sweep([fl.Job(UNEQUAL, fl.Private(noise=0), SMOOTH)]))
+    assert curves["epsilon"].tolist() == [math.inf] * 3
+    assert curves[["epsilon", "train_loss"]].dtypes.tolist() == [float, float]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "participation", "reason"),
+    [
+        (fl.Private(delta=1 / 6), 1, "below 1/6"),
+        (fl.Robust(rule="krum", share=0.34), 1, "n = 6 clients is f = 2, and Krum"),
+        (fl.Robust(rule="trimmed"), 0.5, "n = 3 clients is f = 0"),
+    ],
+)
+def test_a_setting_that_the_number_of_clients_makes_void_is_refused(
+    algorithm, participation, reason
+):
+    with pytest.raises(fl.InputError, match=reason):
+        simulation_of(algorithm, recipe=replace(SMOOTH, participation=participation))
+
+
+@pytest.mark.parametrize(
+    "odd", [{"importance": 9.0}, {"extras": {"a": torch.ones(2)}}, {"samples": -83}], ids=str
+)
+def test_one_odd_upload_does_not_end_a_robust_run(odd):
+    with simulation_of(fl.Robust(sending({0}, **odd))) as simulation:
+        _, sent = next_round(simulation)
+    if "samples" not in odd:  # which no rule reads
+        del sent[0]
+    assert model_of(simulation) == pytest.approx(np.median(rows_of(sent), 0), abs=1e-6)
+
+
+def test_uploads_that_a_wrapper_would_be_wrong_for_are_refused():
+    sparse = sending(weights=torch.ones(1), indices=torch.tensor([0]))
+    for algorithm, reason in [
+        (fl.Robust(sparse), "outvotes"),
+        (fl.Compressed(sparse), "one compression"),
+        (fl.Compressed(sending(extras={"shared": torch.ones(611)})), "as large as the model"),
+        (fl.Private(sending(weights=torch.ones(1))), "`send` must return weights"),
+        (sending(weights=torch.ones(1)), "`send` must return weights"),
+        (sending(indices=torch.tensor([0])), "`send` must return weights"),
+        (sending(buffers=torch.ones(1)), "`send` must return buffers"),
+    ]:
+        with pytest.raises(fl.InputError, match=reason):
+            fl.train(UNEQUAL, algorithm, SMOOTH)
+
+
+@pytest.mark.parametrize(("wrapper", "name"), [(fl.Private, "epsilon"), (fl.Robust, "rejected")])
+def test_the_algorithm_inside_cannot_log_over_a_wrappers_column(wrapper, name):
+    class Logging(fl.FedAvg):
+        def aggregate(self, server, mean, sums):
+            server.log(**{name: 0.5})
+            return mean
+
+    with pytest.raises(fl.InputError, match=f"also logs '{name}'"):
+        fl.train(UNEQUAL, wrapper(Logging()), SMOOTH)
+
+
+def test_divergence_under_attack_names_the_attackers():
+    with pytest.raises(fl.Diverged, match="; attackers scale"):
+        fl.train(replace(UNEQUAL, attack=fl.Attack(factor=-3e38)), "fedavg", NORMED)
