@@ -119,8 +119,10 @@ def test_scaffolds_variates_start_at_zero_and_the_server_takes_a_share():
 def test_feddyns_server_stays_put_when_its_clients_do():
     server, algorithm = scalar_server(2, 2), fl.FedDyn()
     clients = [Client(index, None, 0.5, 0.5, 1, {}) for index in (0, 1)]
-    drift = sum(algorithm.finish(client, server.snapshot, server)["drift"] for client in clients)
-    assert algorithm.aggregate(server, torch.ones(1), {"drift": drift}).item() == 1
+    for client in clients:
+        algorithm.finish(client, server.snapshot, server)
+        assert client.state["h"].item() == 0
+    assert algorithm.aggregate(server, torch.ones(1), {}).item() == 1
 
 
 def test_fedproxs_anchor_is_not_the_live_weights():
