@@ -103,10 +103,12 @@ class Worker:
     def placed(self, name: str, term: Any) -> Any:
         """A term as the steps get it: a frozen model, or a tensor that they may change."""
         if isinstance(term, Snapshot):
-            if name not in self.frozen:
-                self.frozen[name] = self._new_replica()
-            self.frozen[name].load(term)
-            return self.frozen[name].model.eval().requires_grad_(False)
+            is_new = name not in self.frozen
+            frozen = self.frozen[name] = self._new_replica() if is_new else self.frozen[name]
+            frozen.load(term)
+            if is_new or self.plan.own_code:
+                frozen.model.eval().requires_grad_(False)
+            return frozen.model
         if term is None or isinstance(term, slice | str) or self.plan.as_written and callable(term):
             return term
         return self.own_copy(name, torch.as_tensor(term))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlib.algorithms.authorship import is_built_in
 from fedlib.algorithms.base import overrides
 from fedlib.algorithms.context import Client, Terms
 from fedlib.engine.fast.tapes import Tape
@@ -52,7 +53,10 @@ class ReplayingWorker(Worker):
         # Destroying one graph frees cuBLAS's memory for all on its stream, so they go together.
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.pool: Any = None  # they never overlap, so they share their memory
-        self.terms_are_read = overrides(self.algorithm, "finish", "send")
+        self.has_finish = overrides(self.algorithm, "finish", "send")
+        # Of the built-in algorithms, only one that transforms its batches looks at its terms again.
+        looks = not is_built_in(self.algorithm) or overrides(self.algorithm, "transform")
+        self.terms_are_read = self.has_finish and looks
 
     def train(self, clients: list[Client], round_: int, finish: Finish) -> Steps[None]:
         def finish_with_copies(client: Client, trained: Trained) -> None:

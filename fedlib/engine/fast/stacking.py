@@ -174,8 +174,9 @@ class StackingWorker(ReplayingWorker):
         losses = self.losses[:count] / samples + 0 * weights.sum(1)
         for row, (client, own, loss) in enumerate(zip(group, weights, losses, strict=True)):
             terms = {}
-            if self.terms_are_read:
+            if self.has_finish:
                 own = own.clone()  # a client may keep its row, but not the others' with it
+            if self.terms_are_read:
                 terms = {
                     name: self.placed(name, term)
                     if name in self.shared_terms
