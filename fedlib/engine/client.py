@@ -36,6 +36,9 @@ class ClientHalf:
         self.first_server = first_server
         self.personal = personal
         first_server.personal = len(personal.places["weights"]) if personal else 0
+        self.unsent = (
+            personal.take(first_server.snapshot, first_server.counters) if personal else {}
+        )
         self.states: dict[int, Tensors] = {}  # each one's `client.state`
         self.kept: dict[int, Tensors] = {}  # each one's personal layers
         self.forgers: dict[int, float] = {}  # simulated attackers, and what scales their updates
@@ -142,7 +145,7 @@ class ClientHalf:
             self.personal.shrink(
                 self.kept[client.index], distance, len(self.feed.rows[client.index])
             )
-            trained = self._without_personal(trained, server)
+            trained = self._without_personal(trained)
         with self._seeded(Draw.FINISH, server.round, client.index) if self.finishes else NOTHING:
             if client.index in self.forgers:
                 upload = self._forged_upload(client, trained, server)
@@ -156,16 +159,17 @@ class ClientHalf:
 
     def _upload(self, client: Client, trained: Trained, server: Server) -> Upload:
         extras = self._as_tensors(self.algorithm.finish(client, trained.model, server) or {})
-        model, counters, *_ = self._without_personal(trained, server)
+        if self.personal and not self.personal.only_offsets:
+            trained = self._without_personal(trained)
+        model, counters = trained.model, trained.counters
         samples = len(self.feed.rows[client.index])
         return Upload(model.weights, model.buffers, counters, extras, trained.loss, samples)
 
-    def _without_personal(self, trained: Trained, server: Server) -> Trained:
-        """What is personal never leaves: the server's own values take its place."""
+    def _without_personal(self, trained: Trained) -> Trained:
+        """What is personal never leaves: the starting values take its place."""
         if self.personal is None:
             return trained
-        unsent = self.personal.take(server.snapshot, server.counters)
-        model, counters = self.personal.put(unsent, trained.model, trained.counters)
+        model, counters = self.personal.put(self.unsent, trained.model, trained.counters)
         return trained._replace(model=model, counters=counters)
 
     def _forged_upload(self, client: Client, trained: Trained, server: Server) -> Upload:

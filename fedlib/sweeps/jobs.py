@@ -13,7 +13,7 @@ from fedlib.algorithms import FedAvg
 from fedlib.data.federation import Federation
 from fedlib.engine import hardware, scoring
 from fedlib.engine.simulation import Resources, Simulation
-from fedlib.errors import Diverged, check_count
+from fedlib.errors import Diverged, InputError, check_count
 from fedlib.recipe import Recipe
 from fedlib.runs import keys, loop
 from fedlib.store import records
@@ -85,7 +85,10 @@ class Job(AnyJob):
     stop: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        algorithm = self.algorithm or algorithms.default_for(self.federation, self.recipe)
+        try:
+            algorithm = self.algorithm or algorithms.default_for(self.federation, self.recipe)
+        except InputError:  # the sweep meets it again, and reports it in this job's row
+            algorithm = FedAvg()
         object.__setattr__(self, "algorithm", algorithms.resolve(algorithm))
         if self.stop is not None:
             check_count("stop", self.stop)
