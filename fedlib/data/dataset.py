@@ -87,8 +87,8 @@ class Dataset:
         given: dict[str, tuple] = {
             "train": (x_train, y_train, clients),
             "test": (x_test, y_test, test_clients),
+            "validation": (*(validation or (None, None)), None)[:3],
         }
-        given["validation"] = (*(validation or (None, None)), None)[:3]
         sheets = {
             part: Sheet(f"x_{part}", x)
             for part, (x, _, _) in given.items()
@@ -204,9 +204,8 @@ class Dataset:
     def _prepare_table(self, schema: Schema) -> None:
         train = self.parts["train"]
         table = Table.merged(schema, ask_each(schema, train.x, train.clients))
-        self.parts = {
-            name: part._replace(x=table.encode(part.x)) for name, part in self.parts.items()
-        }
+        for name, part in self.parts.items():
+            self.parts[name] = part._replace(x=table.encode(part.x))
         self.preparation = table
 
     def _tell(self) -> None:

@@ -90,7 +90,8 @@ def _load(subset: Subset, already: dict[Any, Dataset], test: Any = None) -> Data
         known = already.get(for_any_seed) or already.get(for_this_seed)
         whole = known or _read(data, test, reading, image_size, subset.seed)
         whole.name = name_of(data)
-        already[for_this_seed if is_seeded(data) or whole.held_out else for_any_seed] = whole
+        is_seeded = is_built_in(data) and BUILT_IN[data].seeded
+        already[for_this_seed if is_seeded or whole.held_out else for_any_seed] = whole
     return _take(whole, subset)
 
 
@@ -133,10 +134,6 @@ def is_built_in(data: object) -> bool:
     if isinstance(data, Subset):
         return not data.options and is_built_in(data.data)
     return isinstance(data, str) and data in BUILT_IN
-
-
-def is_seeded(data: object) -> bool:
-    return isinstance(data, str) and data in BUILT_IN and BUILT_IN[data].seeded
 
 
 def is_at_hand(data: object) -> bool:

@@ -192,7 +192,7 @@ def as_numbers(cells: pa.Array, unit: str, shown: str, usual: str) -> np.ndarray
         _check(cells, matches(as_text(cells), "%"), "lacks the column's unit, %")
     if not is_text(cells):
         values = cells.to_numpy(False).astype(float)
-    elif _is_true_or_false(cells[:100]) and _is_true_or_false(cells):
+    elif all(matches(part.drop_null(), TRUE_OR_FALSE).all() for part in (cells[:100], cells)):
         values = np.where(cells.is_valid(), matches(cells, "^(?i:true|1)$"), np.nan)
     else:
         if usual == "," and not shown and unit != ANY and plain_numbers(cells) is not None:
@@ -200,10 +200,6 @@ def as_numbers(cells: pa.Array, unit: str, shown: str, usual: str) -> np.ndarray
         values = _parse_numbers(cells, unit, shown or usual or decimal_mark([cells]))
     _check(cells, np.abs(values) <= np.finfo(np.float32).max, "is infinite, or too large")
     return values
-
-
-def _is_true_or_false(cells: pa.Array) -> bool:
-    return bool(matches(cells.drop_null(), TRUE_OR_FALSE).all())
 
 
 def plain_numbers(cells: pa.Array) -> np.ndarray | None:

@@ -1,6 +1,5 @@
 """What each column of a table is, and the strict reading of its cells."""
 
-import dataclasses
 import os
 import re
 import tomllib
@@ -110,8 +109,7 @@ class Schema:
             check_choice("setting", key, ("format", "missing", "decimal", "columns"))
         for name, said in stored["columns"].items():
             for key in said:
-                known = [field.name for field in dataclasses.fields(Column)[1:]]
-                check_choice(f"setting of {name!r},", key, known)
+                check_choice(f"setting of {name!r},", key, list(Column.__annotations__)[1:])
         columns = tuple(Column(name, **said) for name, said in stored["columns"].items())
         return cls(columns, stored.get("missing", MISSING), stored.get("decimal", ""))
 

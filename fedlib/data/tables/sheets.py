@@ -121,9 +121,7 @@ def check_size(source: Path, files: Sequence[Path]) -> None:
     # Packed formats hold about five times their size in text.
     size = sum(f.stat().st_size * (5 if f.suffix.lower() in WORKBOOKS else 1) for f in files)
     if size > MOST_BYTES:
-        raise InputError(
-            f"{source} holds {size / 2**30:.1f} GiB, and the limit for tables is 2 GiB"
-        )
+        raise InputError(f"{source} holds {size / 2**30:.1f} GiB; the limit for tables is 2 GiB")
     check_memory(f"reading {source}", 6 * size, "use fewer rows or columns")
 
 
