@@ -30,6 +30,7 @@ from .models import Network
 from .recipe import Recipe
 from .runs.baselines import baselines
 from .runs.model import Model
+from .runs.report import report
 from .runs.saving import load_model, save
 from .runs.training import Run, train
 from .selection.catalogue import Catalogue
@@ -104,6 +105,7 @@ __all__ = [
     "partition",
     "plots",
     "recommend",
+    "report",
     "save",
     "search",
     "similarity",

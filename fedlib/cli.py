@@ -213,13 +213,12 @@ def train(
     recipe: Recipe,
     algorithm: Annotated[str | None, Option(help=ALGORITHM_HELP)] = None,
     out: Annotated[Path | None, Option(help="By default a new folder under runs/.")] = None,
-    baselines: Annotated[bool, Option("--baselines", help="Also train alone and pooled.")] = False,
+    baselines: Annotated[bool, Option("--baselines", help="Report what joining gains.")] = False,
     device: Device = None,
 ) -> None:
     """Train, and save the model. The same command resumes, and with more --rounds goes on."""
     from fedlib.display import as_csv
     from fedlib.runs import folders, saving
-    from fedlib.runs.baselines import as_text
     from fedlib.store.files import atomic_write
 
     recipe = federation.resolve(recipe)
@@ -234,10 +233,12 @@ def train(
     run = folders.train_into(folder, work, device)
     print(run)
     if baselines:
-        table = fl.baselines(run, checkpoint=folder / "baselines", device=device)
+        table = fl.report(
+            run, folder / "report.html", checkpoint=folder / "baselines", device=device
+        )
         with atomic_write(folder / "baselines.csv") as file:
             file.write(as_csv(table.reset_index()).encode())
-        print(f"\n{as_text(table)}\n")
+        print(f"\n{table!r}\n\nThe report is {folder / 'report.html'}")
     print(f"Saved the model, its history and each client's scores in {folder}")
 
 

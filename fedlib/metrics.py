@@ -10,6 +10,8 @@ NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "auc"
 SCORED_ROUNDS = 5
 Z = 1.96
 UNEVEN_FROM = 2  # the largest class over the smallest
+IMAGINED = {"accuracy": 2, "balanced_accuracy": 3, "auc": 1.5, "loss": 6}  # set by simulation
+Interval = tuple[float, float, float]  # a value, and the low and high ends of its interval
 
 
 def default_metric(labels: np.ndarray) -> str:
@@ -103,63 +105,96 @@ def _area(ranking: Ranking) -> float:
     return ranking.members @ beaten / (ranking.members.sum() * ranking.others.sum())
 
 
-def _with_influences(
-    labels: np.ndarray, found: np.ndarray, metric: str
-) -> tuple[float, np.ndarray]:
-    """The metric, and how far each sample moves it. Their squares add up to its variance."""
-    if metric != "auc":
-        right, weights = found.argmax(1) == labels, sample_weights(labels, metric)
-        groups = labels * (metric != "accuracy")
-        usual = np.bincount(groups, right) / np.maximum(1, np.bincount(groups))
-        return float(weights @ right), weights * (right - usual[groups])
-    present, influences, areas = np.unique(labels), np.zeros(len(labels)), []
-    if len(present) < 2:
-        return math.nan, influences + math.nan
-    for label in present:  # DeLong's placements
+class Estimate(NamedTuple):
+    """A metric or the "loss", measured on some samples."""
+
+    metric: str
+    value: float
+    influences: np.ndarray  # how far each sample moves it: their squares add up to its variance
+    samples: float  # as many evenly weighted ones would give it as precisely
+
+    def interval(self) -> Interval:
+        """A metric, and Wilson's 95% interval."""
+        spread = max(0, self.value * (1 - self.value))
+        variance = self.influences @ self.influences
+        # The few members of a rare class can agree by chance, and so hide the variance.
+        samples = min(self.samples, spread / variance) if variance > 1e-15 else self.samples
+        centre = (self.value * samples + Z**2 / 2) / (samples + Z**2)
+        half = Z * math.sqrt(spread * samples + Z**2 / 4) / (samples + Z**2)
+        return self.value, float(centre - half), float(centre + half)
+
+    def lead_over(self, other: "Estimate") -> Interval:
+        """How much better it is than another model's on the same samples, with a 95% interval."""
+        differences = self.influences - other.influences
+        # Imagined disagreements keep a handful of agreeing answers from seeming certain.
+        floor = IMAGINED[self.metric] / self.samples**2
+        half = Z * math.sqrt(differences @ differences + floor)
+        lead = self.value - other.value
+        if self.metric == "loss":
+            return -lead, -lead - half, -lead + half
+        return lead, float(np.maximum(-1, lead - half)), float(np.minimum(1, lead + half))
+
+
+def estimate(
+    labels: np.ndarray, found: np.ndarray, metric: str, folds: np.ndarray | int = 0
+) -> Estimate:
+    """`found` are log-probabilities. Where each of the `folds` had its own model, say so."""
+    samples = _effective_n(np.bincount(labels), metric)
+    if metric == "auc":
+        return Estimate(metric, *_auc(labels, found, np.broadcast_to(folds, len(labels))), samples)
+    if metric == "loss":
+        losses = -found[np.arange(len(labels)), labels].astype(float)
+        return Estimate(metric, losses.mean(), (losses - losses.mean()) / samples, samples)
+    right = found.argmax(1) == labels
+    weights = sample_weights(labels, metric)
+    groups = np.zeros_like(labels) if metric == "accuracy" else labels
+    usual = np.bincount(groups, right) / np.maximum(1, np.bincount(groups))
+    return Estimate(metric, float(weights @ right), weights * (right - usual[groups]), samples)
+
+
+def _auc(labels: np.ndarray, found: np.ndarray, folds: np.ndarray) -> tuple[float, np.ndarray]:
+    """With DeLong's influences. Only samples of one fold are ranked against each other.
+
+    A model that holds out more of a class learns a lower rate of it, so across folds a model that
+    knows nothing would score under a half.
+    """
+    areas, influences = [], []
+    for label in np.unique(labels):
+        wins, pairs = np.zeros((2, len(labels)))
         for side, sign in ((labels == label, 1), (labels != label, -1)):
-            own, others = sign * found[side, label], np.sort(sign * found[~side, label])
-            beaten = (others.searchsorted(own) + others.searchsorted(own, "right")) / (
-                2 * len(others)
-            )
-            influences[side] += (beaten - beaten.mean()) / (len(own) * len(present))
-        areas.append(beaten.mean())
-    return float(np.mean(areas)), influences
+            ranks = np.unique(sign * found[:, label], return_inverse=True)[1]
+            starts = folds[side] * len(labels)  # each fold's ranks get a range of their own
+            others = np.sort((folds * len(labels) + ranks)[~side])
+            own, before = starts + ranks[side], others.searchsorted(starts)
+            wins[side] = (others.searchsorted(own) + others.searchsorted(own, "right")) / 2 - before
+            pairs[side] = others.searchsorted(starts + len(labels)) - before
+        if pairs.any():
+            areas.append(wins.sum() / pairs.sum())
+            influences.append(2 * (wins - areas[-1] * pairs) / pairs.sum())
+    if not areas:
+        return math.nan, np.full(len(labels), math.nan)
+    return float(np.mean(areas)), np.mean(influences, 0)
 
 
 def _effective_n(class_counts: np.ndarray, metric: str) -> float:
     """How many evenly weighted samples would give the metric as precisely."""
     counts = class_counts[class_counts > 0]
-    return counts.sum() if metric == "accuracy" else len(counts) ** 2 / (1 / counts).sum()
+    if metric in ("accuracy", "loss"):
+        return counts.sum()
+    balanced = len(counts) ** 2 / (1 / counts).sum()
+    return 0.75 * balanced if metric == "auc" else balanced  # exact for a model that guesses
 
 
-def interval(labels: np.ndarray, found: np.ndarray, metric: str) -> tuple[float, float, float]:
-    """The metric, and Wilson's 95% interval."""
-    value, influences = _with_influences(labels, found, metric)
-    variance = influences @ influences
-    samples = (
-        value * (1 - value) / variance
-        if variance > 1e-15
-        else _effective_n(np.bincount(labels), metric)
-    )
-    centre = (value * samples + Z**2 / 2) / (samples + Z**2)
-    half = Z * np.sqrt(max(0, value * (1 - value)) * samples + Z**2 / 4) / (samples + Z**2)
-    return value, float(centre - half), float(centre + half)
+def interval(labels: np.ndarray, found: np.ndarray, metric: str) -> Interval:
+    """The metric, and its 95% interval."""
+    return estimate(labels, found, metric).interval()
 
 
 def paired_interval(
     labels: np.ndarray, found: np.ndarray, other: np.ndarray, metric: str
-) -> tuple[float, float, float]:
+) -> Interval:
     """One model's lead over another on the same samples, and its 95% interval."""
-    (first, ours), (second, theirs) = (_with_influences(labels, f, metric) for f in (found, other))
-    # Two imagined disagreements keep a handful of agreeing answers from seeming certain.
-    half = Z * np.sqrt(
-        (ours - theirs) @ (ours - theirs) + 2 / _effective_n(np.bincount(labels), metric) ** 2
-    )
-    return (
-        first - second,
-        float(np.maximum(-1, first - second - half)),
-        float(np.minimum(1, first - second + half)),
-    )
+    return estimate(labels, found, metric).lead_over(estimate(labels, other, metric))
 
 
 def margin(first: float, second: float, class_counts: np.ndarray, metric: str) -> float:

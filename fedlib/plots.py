@@ -19,7 +19,7 @@ from fedlib import metrics, style
 from fedlib.algorithms.context import USUAL_COLUMNS
 from fedlib.data.federation import Federation
 from fedlib.errors import check_choice
-from fedlib.runs import keys
+from fedlib.runs import figures, keys
 from fedlib.runs.training import Run
 from fedlib.selection.comparison import Comparison
 from fedlib.selection.fingerprints import Fingerprint
@@ -183,16 +183,13 @@ def _line_names(data: pd.DataFrame, shown: list[str]) -> pd.Series:
 
 
 def clients(scores: Run | list[Run] | pd.DataFrame) -> Figure:
-    """Each client's score under some runs, or with intervals from the table of `fl.baselines`."""
+    """Each client's score under some runs, or its gains from the table of `fl.baselines`."""
     if isinstance(scores, pd.DataFrame):
-        table = scores
-        metric = scores.attrs.get("metric", "accuracy")
-        names = ["alone", "federated", "pooled"]
-    else:
-        runs = [scores] if isinstance(scores, Run) else scores
-        metric = runs[0].metric
-        names = _run_names(runs)
-        table = pd.concat([run.clients[metric] for run in runs], axis=1, keys=names)
+        return figures.gains(scores)
+    runs = [scores] if isinstance(scores, Run) else scores
+    metric = runs[0].metric
+    names = _run_names(runs)
+    table = pd.concat([run.clients[metric] for run in runs], axis=1, keys=names)
     palette = style.line_colours({name: name.partition(",")[0] for name in names})
     with panels(size=(6, min(7, 1.3 + 0.16 * len(table) * len(names)))) as (figure, [ax]):
         key = {}
@@ -200,8 +197,6 @@ def clients(scores: Run | list[Run] | pd.DataFrame) -> Figure:
             rows = np.arange(len(table)) + 0.6 * (place - (len(names) - 1) / 2) / len(names)
             colour = palette[name]
             [key[name]] = ax.plot(100 * table[name], rows, marker, color=colour, markersize=5)
-            if f"{name}_low" in table:
-                ax.hlines(rows, 100 * table[f"{name}_low"], 100 * table[f"{name}_high"], colour)
         step = math.ceil(len(table) / 40)
         ax.set_yticks(range(0, len(table), step), [literal(name) for name in table.index[::step]])
         ax.set_xlabel(f"{metrics.NAMES[metric]} on the client's own test samples (%)")

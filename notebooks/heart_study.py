@@ -1,6 +1,7 @@
 """Four hospitals' heart patients: the runs of notebook 09, and the tables made from them."""
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -10,22 +11,14 @@ from torch import nn
 
 import fedlib as fl
 from fedlib.data.builtin import heart_rows
+from fedlib.runs.baselines import Verdicts
 from fedlib.store.files import data_folder
 
 from common import points
-from kernel_study import interval
-from search_study import SearchJob
 
 SEEDS = range(20)
-RECIPE = fl.Recipe()
-WAYS = {
-    "alone": (fl.Alone(), {}),
-    "FedAvg": (fl.FedAvg(), {}),
-    "FedPer": (fl.FedPer(), {}),
-    "FedAvg with BatchNorm": (fl.FedAvg(), {"model": "mlp:norm=batch"}),
-    "FedBN": (fl.FedBN(), {"model": "mlp:norm=batch"}),
-    "pooled": (fl.FedAvg(), {}),
-}
+RECIPE = fl.Recipe("mlp")
+WAYS = {"alone": fl.Alone(), "FedAvg": fl.FedAvg(), "FedPer": fl.FedPer()}
 
 
 def hospitals(seed, **options):
@@ -121,52 +114,47 @@ def against_flamby(study):
     )
 
 
-def fingerprint_jobs(recipe=RECIPE):
-    return [fl.FingerprintJob(hospitals(s, validation=True), recipe, 10, 20, s) for s in SEEDS]
+@dataclass(frozen=True)
+class Joining(fl.Job):
+    """Records the table of `fl.baselines`."""
+
+    pinned = True
+
+    def specification(self):
+        return super().specification() | {"method": ["baselines", 1]}
+
+    def work(self, simulation, path, result, progress):
+        run = fl.train(self.federation, self.algorithm, self.recipe, self.seed, progress=False)
+        table = fl.baselines(run, progress=False)
+        result["found"] = json.loads(table.to_json(orient="split", double_precision=5))
 
 
-def training_jobs(ways=WAYS, recipe=RECIPE):
+def joining(study, seeds=range(3)):
+    """For each seed, which deals the folds anew, the verdicts on the default model."""
+    runs = study.sweep([Joining(hospitals(seed), seed=seed) for seed in seeds])
+    return [Verdicts(**record["found"]) for record in runs["record"]]
+
+
+def across_seeds(tables):
+    """The gains' least and greatest values, and how often the verdict was "gains" or "loses"."""
+    every = pd.concat(tables).assign(auc_gain=lambda t: 100 * t["auc_gain"])
+    each = every.groupby(level=0, sort=False)
+    ranges = each[["auc_gain", "loss_gain"]].agg(["min", "max"])
+    for word in ("gains", "loses"):
+        ranges["verdicts", word] = (every["verdict"] == word).groupby(level=0).sum()
+    return ranges.round(3).round({("auc_gain", "min"): 1, ("auc_gain", "max"): 1})
+
+
+def training_jobs():
     return [
-        fl.Job(
-            hospitals(s, pooled=way == "pooled"),
-            algorithm,
-            replace(recipe, **changes),
-            s,
-            {"way": way},
-            by_client=True,
-        )
-        for way, (algorithm, changes) in ways.items()
-        for s in SEEDS
+        fl.Job(hospitals(seed), algorithm, RECIPE, seed, {"way": way}, by_client=True)
+        for way, algorithm in WAYS.items()
+        for seed in SEEDS
     ]
 
 
-def search_jobs(recipe=RECIPE):
-    return [SearchJob(hospitals(s), recipe=recipe, seed=s) for s in SEEDS[:10]]
-
-
-def choices(searches, runs):
-    """What the search chose for each draw of the test patients, and what that gained on them."""
-    fedavg = runs.query("way == 'FedAvg'").set_index("seed")["score"]
-    table = pd.DataFrame(
-        [r["chosen"] for r in searches["record"]], searches["seed"], ["algorithm", "learning rate"]
-    )
-    return table.assign(
-        **{"gain over FedAvg": 100 * (searches.set_index("seed")["score"] - fedavg)}
-    )
-
-
-def accuracies(runs):
-    """In points: a row for each hospital and seed, a column for each way of training."""
-    scores = fl.client_scores(runs).assign(right=lambda t: t["accuracy"] * t["test_samples"])
-    totals = scores.groupby(["seed", "way"], as_index=False)[["right", "test_samples"]].sum()
-    everyone = totals.assign(client="all four", accuracy=totals["right"] / totals["test_samples"])
-    table = pd.concat([scores, everyone]).pivot(
-        index=["client", "seed"], columns="way", values="accuracy"
-    )
-    return 100 * table[runs["way"].unique()].rename_axis(["hospital", "seed"])
-
-
-def gains(scores, way, over):
-    each = (scores[way] - scores[over]).groupby("hospital")
-    table = pd.DataFrame({hospital: interval(own) for hospital, own in each}).T
-    return table.rename_axis(index="hospital", columns=f"{way} over {over}")
+def two_measures(runs):
+    """In points, as a mean over the seeds: a row for each hospital."""
+    measures = ["accuracy", "balanced_accuracy"]
+    table = fl.client_scores(runs).pivot_table(measures, "client", "way")
+    return 100 * table.reindex(columns=list(WAYS), level="way").rename_axis("hospital")

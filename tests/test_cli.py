@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -159,6 +160,7 @@ def test_a_table_goes_from_a_file_to_predictions(fedlib):
     code, out, _ = fedlib(f"train patients.csv {roles} --rounds 8 --baselines --out run")
     assert code == 0
     assert "gain from joining" in out
+    assert "verdict" in Path("run/report.html").read_text("utf-8")
     assert pd.read_csv("run/baselines.csv")["client"].tolist() == [
         "east",
         "north",

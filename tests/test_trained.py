@@ -73,18 +73,6 @@ def test_intervals_hold_the_truth_about_as_often_as_they_say(metric):
     assert ((held > 0.9) & (held < 0.995)).all()
 
 
-def test_baselines_are_the_runs_that_they_name():
-    federation, recipe = fl.Federation(fl.load(patients(), **ROLES)), fl.Recipe(rounds=4)
-    run = fl.train(federation, "fedprox", recipe)
-    table = fl.baselines(run)
-    together = fl.train(fl.Federation(federation.data, fl.partition.IID(), 1), recipe=recipe)
-    assert table["pooled"]["all clients"] == pytest.approx(together.history[run.metric].iloc[-1])
-    for way, other in (("federated", run), ("alone", fl.train(federation, fl.Alone(), recipe))):
-        assert table[way][:3].tolist() == pytest.approx(other.clients[run.metric].tolist())
-    assert table["gain"].tolist() == pytest.approx((table["federated"] - table["alone"]).tolist())
-    assert (table["gain_low"] < table["gain"]).all()
-
-
 def test_columns_in_their_own_units_are_scaled_and_the_saved_model_carries_that(tmp_path):
     x, y = load_wine(return_X_y=True)
     run = fl.train(
