@@ -29,6 +29,7 @@ def hospitals(seed, **options):
 class Summary(fl.Job):
     """Records what `method` finds in the published rows, so that the notebook needs no download."""
 
+    recipe: fl.Recipe = RECIPE
     method: str = ""
     pinned = True
 

@@ -277,16 +277,3 @@ def search_regret(regrets):
         _bars(ax, regrets)
         ax.set(xlabel="points behind the best of 24 runs, with 95% intervals")
     return figure
-
-
-def hospital_gains(gains):
-    with panels(1, len(gains), (3.2, 2.3), sharey=True) as (figure, axes):
-        for ax, table in zip(axes, gains, strict=True):
-            ax.errorbar(
-                table["gain"], table.index, xerr=table["high"] - table["gain"], fmt="o", capsize=3
-            )
-            ax.axvline(0, color="grey", linewidth=0.8)
-            ax.set(
-                title=table.columns.name, xlabel="points of accuracy", ylim=(len(table) - 0.5, -0.5)
-            )
-    return figure

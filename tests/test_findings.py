@@ -222,25 +222,21 @@ def test_07(study):
 
 
 def test_09(study):
-    runs = study.sweep(heart.training_jobs())
-    scores, chosen = heart.accuracies(runs), heart.choices(study.sweep(heart.search_jobs()), runs)
-    joining, personal = (
-        heart.gains(scores, "FedAvg", "alone"),
-        heart.gains(scores, "FedPer", "FedAvg"),
-    )
-    ill, gain = heart.differences(study)["ill (%)"], joining["gain"]
+    tables, ill = heart.joining(study), heart.differences(study)["ill (%)"]
+    every, auc = pd.concat(tables), 100 * tables[0][["auc_gain", "auc_gain_low", "auc_gain_high"]]
+    assert set(every["verdict"]) == {"cannot tell"}
+    assert auc.loc["Switzerland"].iloc[1:].abs().min() > 15
+    assert every["auc_gain"]["Long Beach"].min() > 0 > every["loss_gain"]["Long Beach"].min()
+    swiss = heart.two_measures(study.sweep(heart.training_jobs())).loc["Switzerland"]
+    plain, balanced = swiss["accuracy"], swiss["balanced_accuracy"]
+    assert plain["FedPer"] > plain["alone"]
     says(
         "09",
         f"from {ill.min()}% to {ill.max()}%",
-        f"Together they gain {gain['all four']:.1f} points",
-        f"Budapest gains {gain['Budapest']:.1f}",
-        f"Switzerland loses {-gain['Switzerland']:.1f}",
-        f"it gains {personal['gain']['Switzerland']:.1f} points over FedAvg",
-        f"FedAvg itself {(chosen['algorithm'] == 'fedavg').sum()} times in 10",
-        f"average {chosen['gain over FedAvg'].mean():.1f} points",
+        "by {:+.1f} points (95% interval {:+.1f} to {:+.1f})".format(*auc.iloc[-1]),
+        f"Switzerland loses {plain['alone'] - plain['FedAvg']:.1f} points with FedAvg",
+        "scores {:.0f} alone, {:.0f} with FedAvg and {:.0f} with FedPer".format(*balanced),
     )
-    says("README", f"gain {gain['all four']:.1f} points", f"loses {-gain['Switzerland']:.1f}")
-    assert (personal["high"] > 0).all()
     assert (heart.against_flamby(study).diff(axis=1)["FLamby"].abs() < 3).all()
 
 
