@@ -27,12 +27,7 @@ SEEDS = (0, 1)
 RECIPE = fl.Recipe("mlp:64", 40, 2, 32)
 CANDIDATES = ("fedavg", "feddyn", "fedrs", "scaffold", "fedlc", "fedavgm")
 DEFAULT = "the default"
-UNDER_FEDAVG = "linear, under fedavg"
-MODELS = {
-    DEFAULT: {},
-    "linear": {"recipe": fl.Recipe("linear")},
-    UNDER_FEDAVG: {"recipe": fl.Recipe("linear"), "algorithm": "fedavg"},
-}
+MODELS = {DEFAULT: fl.Recipe(), "linear": fl.Recipe("linear")}
 FINGERPRINT = "fingerprint"
 BY_PRIOR = "fingerprint by prior"  # the same run as the paper's, unless the classes are uneven
 HOLDOUT = 500  # as in the catalogue, which shares these records
@@ -67,8 +62,7 @@ class Measured(fl.Job):
         result[NAME_FIELD] = name_of(self)
         super().work(simulation, path, result, progress)
         train, test = rows_of(self)
-        found = trained_model(simulation).predict_proba(test)
-        result["measures"] = yardsticks.measures(train, test, found)
+        result["measures"] = yardsticks.measures_of(trained_model(simulation), train, test)
 
 
 class Fingerprinted(fl.FingerprintJob):
@@ -106,7 +100,7 @@ def job(name, way, seed):
     if way in yardsticks.NAMES:
         return Yardstick(recipe=RECIPE, method=way, **given)
     if way in MODELS:
-        return Measured(**MODELS[way], **given)
+        return Measured(recipe=MODELS[way], **given)
     return Measured(algorithm=way, recipe=RECIPE, **given)
 
 
@@ -298,6 +292,12 @@ def selection(six, selectors):
         more = short.sub(short["always fedavg"], axis=0).drop(columns="always fedavg")
         columns[f"less fedavg's, by {measure}"] = more.apply(with_interval)
     return pd.DataFrame(columns, short.columns).fillna("")
+
+
+def unanswered(selectors):
+    """How many draws of the federations each selector has no answer for."""
+    matched = pd.DataFrame(selectors)
+    return pd.DataFrame({"draws": len(matched), "with no answer": matched.isna().sum()})
 
 
 def by_federation(ax, table, styles):

@@ -84,6 +84,11 @@ def measures(train, test, found):
     }
 
 
+def measures_of(model, train, test):
+    """Those of a fedlib model, which puts the class "2" before "10", as NumPy does not."""
+    return measures(train, test, model.predict_proba(test)[:, np.argsort(model.class_names)])
+
+
 def auc(y, found):
     """The mean over the classes present, of each against the rest."""
     return 100 * float(np.mean([metrics.roc_auc_score(y == c, found[:, c]) for c in np.unique(y)]))
