@@ -182,4 +182,5 @@ def test_the_measures_agree_with_each_runs_own_loss(study):
     """They would not, if a model's classes were read in another order than the labels'."""
     runs = real.runs(study, [*real.CANDIDATES, *real.MODELS])
     own = [record["history"]["loss"][-1] for record in runs["record"]]
-    assert runs["log loss"].tolist() == pytest.approx(own, rel=0.05)
+    assert (runs["log loss"] - own).max() < 1e-3  # it is lower where a sure mistake was capped
+    assert (runs["log loss"] - own).abs().median() < 1e-4
