@@ -133,6 +133,7 @@ def test_the_default_against_the_yardsticks(study):
     assert [np.sign(own.mean()) for own in alone.values()] == [1, 1, 1, -1]
     assert not any(map(holds_zero, alone.values()))
     assert all(map(holds_zero, [unseen, boosting["score"], boosting["AUC"]]))
+    assert real.interval(boosting["log loss"])["high"] < 0
     assert lead(models, "AUC", real.DEFAULT, "pooled logistic").abs().quantile(0.9) < 2
 
 
