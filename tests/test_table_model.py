@@ -178,3 +178,32 @@ def test_a_loss_that_weighs_a_rare_class_gets_to_predict_it():
 
     rare = TRAIN[(TRAIN["label"] == 0) | (np.arange(900) % 6 == 0)]
     assert fl.train(fl.Federation(fl.load(rare, TEST)), Weighted()).score > 0.7
+
+
+def test_a_checkpoint_made_before_people_were_named_is_not_taken_up(tmp_path):
+    x, y = TRAIN[["age", "dose"]].to_numpy(), TRAIN["label"].to_numpy()
+    strangers, people = (
+        fl.Federation(fl.Dataset(x, y, x[:50], y[:50], groups=groups), fl.partition.IID(), 3)
+        for groups in (None, np.arange(len(y)) // 5)
+    )
+    fl.train(strangers, recipe=SHORT, checkpoint=tmp_path)
+    again = fl.train(people, recipe=SHORT, checkpoint=tmp_path)
+    assert again.history["loss"].equals(fl.train(people, recipe=SHORT).history["loss"])
+
+
+def test_a_hook_that_sends_its_update_sends_no_offsets():
+    sent = []
+
+    class Telling(fl.FedAvg):
+        def finish(self, client, model, server):
+            sent.append(torch.equal(client.start.weights, server.weights))
+
+    fl.train(FEDERATION, Telling(), SHORT)
+    assert len(sent) == 12 and all(sent)
+
+
+def test_attackers_validate_on_the_labels_that_they_hold():
+    attacked = replace(FEDERATION, attack=fl.Attack("labels", 0.34))
+    run = fl.train(attacked, recipe=SHORT)
+    held = -run.out_of_fold[np.arange(len(TRAIN)), attacked.training_labels].mean()
+    assert held == pytest.approx(run.history["validation_loss"].min(), abs=1e-3)

@@ -140,12 +140,15 @@ class ClientHalf:
         vars(client)["terms"] = trained.terms
         if self.personal:
             self.kept[client.index] = self.personal.take(trained.model, trained.counters)
-        if self.personal and self.personal.only_offsets:  # the model's own: no hook learns of them
+        if self.personal and self.personal.only_offsets:  # no hook can send them
             distance = client.steps * server.recipe.rate(server.round)
             self.personal.shrink(
                 self.kept[client.index], distance, len(self.feed.rows[client.index])
             )
             trained = self._without_personal(trained)
+            if self.finishes:
+                start, _ = self.personal.put(self.unsent, client.start, client.counters)
+                vars(client)["start"] = start
         with self._seeded(Draw.FINISH, server.round, client.index) if self.finishes else NOTHING:
             if client.index in self.forgers:
                 upload = self._forged_upload(client, trained, server)

@@ -21,7 +21,7 @@ def validate(simulation: Simulation) -> float:
     """The latest round's loss. The best round is kept."""
     broadcast = simulation.server_half.for_validation()
     rows, predictions = _held_out(simulation, broadcast)
-    labels = simulation.federation.dataset.y_train[rows]
+    labels = simulation.federation.training_labels[rows]
     if not is_calibrated(simulation.algorithm):
         predictions = _with_true_shares(predictions, labels)
     loss = -float(predictions[np.arange(len(rows)), labels].mean())

@@ -46,6 +46,10 @@ def specification(
     if by_client or overrides(algorithm, "personal") or keeps_offsets(federation, recipe):
         built_in = sources.is_built_in(federation.data)
         whole["test clients"] = built_in or describe(federation.test_owners)
+    is_validated = recipe.is_folded or federation.validation
+    is_users = not sources.is_built_in(federation.data)
+    if is_validated and is_users and federation.source.groups is not None:
+        whole["people"] = describe(federation.source.groups)
     # Each of these marks the runs whose results differ from an earlier release's, and no others.
     if recipe.standardise and _holds_numbers(federation) and federation.source.needs_scaling:
         whole["scaled"] = True

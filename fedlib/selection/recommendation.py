@@ -79,6 +79,10 @@ class Recommendation(Report):
             )
         return f"Expected: {best} is best."
 
+    def _tuned(self) -> dict[str, Any]:
+        is_for_mlp = self.recipe.model_name == "mlp"  # which a table does not get unless named
+        return {"model": "mlp"} if is_for_mlp else {}
+
     def _details(self) -> dict[str, Any]:
         return {
             "ties": self.ties,

@@ -13,6 +13,7 @@ import pandas as pd
 
 from fedlib import algorithms, metrics
 from fedlib.algorithms import FedAvg
+from fedlib.algorithms.base import overrides
 from fedlib.data.federation import Federation
 from fedlib.errors import Diverged, check_number
 from fedlib.recipe import Recipe
@@ -99,12 +100,15 @@ def search(
     with Trials(federation, recipe, seed, results, **options) as trials:
         if recipe.is_folded:
             spent = 0
-            listed = _for_tables(federation, recipe, candidates)
-            Halving(trials, recipe.rounds, budget).finish(listed)
+            named = {} if candidates is None else name_each(candidates, recipe)
+            listed = _for_tables(federation, recipe, named)
+            Halving(trials, recipe.rounds, budget + len(named)).finish(listed)
         else:
             spent = _race(trials, *consult(catalogue, candidates, recipe), budget)
     own = Trial(algorithms.default_for(federation, recipe), recipe.learning_rate)
     winner, gain, verdict = conclude(trials.finalists(), own, len(trials.curves))
+    if overrides(winner.algorithm, "personal"):
+        verdict += " It is personalised, so each client's model is scored on its own samples only."
     table = trials.table()
     curves = pd.DataFrame([pd.Series(curve, dtype=float) for curve in trials.curves.values()])
     curves.columns += 1
@@ -120,12 +124,9 @@ def search(
     )
 
 
-def _for_tables(
-    federation: Federation, recipe: Recipe, candidates: Sequence[FedAvg | str] | None
-) -> list[Trial]:
+def _for_tables(federation: Federation, recipe: Recipe, named: dict[str, FedAvg]) -> list[Trial]:
     """Each changes one thing about the default. All can finish, since they stop by themselves."""
     own = Trial(algorithms.default_for(federation, recipe), recipe.learning_rate)
-    named = {} if candidates is None else name_each(candidates, recipe)
     refuse_private(named.values())
     rivals = [Trial(algorithm, own.learning_rate) for algorithm in named.values()]
     models = []
@@ -194,7 +195,8 @@ def conclude(
         if others:
             lead = finalists[others[0]].lead_over(evidence, tried - 1)
             verdict = (
-                f"Keep your settings: {own}. No other trial that finished was clearly better. "
+                f"Keep your settings: {own}. "
+                "No other trial that finished was clearly better by log loss as well as by score. "
                 f"The best, {others[0]}, gained {in_words(lead)}."
             )
         return own, nothing, verdict

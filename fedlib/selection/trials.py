@@ -70,7 +70,8 @@ def name_each(candidates: Iterable[FedAvg | str], recipe: Recipe) -> dict[str, F
     named: dict[str, FedAvg] = {}
     for algorithm in map(algorithms.resolve, listed):
         algorithm.check(recipe)
-        if vars(named.setdefault(algorithms.label(algorithm), algorithm)) != vars(algorithm):
+        namesake = named.setdefault(algorithms.label(algorithm), algorithm)
+        if vars(namesake) != vars(algorithm) or namesake._given != algorithm._given:
             raise InputError(f"two candidates are both called {algorithms.label(algorithm)}")
     if not named:
         raise InputError("there are no candidates")

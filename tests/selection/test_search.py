@@ -261,3 +261,24 @@ def test_a_persons_samples_are_judged_together_and_never_trained_on(model, size)
         judged = part.x_train if model == "linear" else part.x_test
         assert fold.people.tolist() == judged[:, 0].tolist()
         assert model == "linear" or not np.isin(judged[:, 0], part.x_train[:, 0]).any()
+
+
+def test_on_a_table_named_candidates_take_no_other_trials_place():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    table = fl.Federation(fl.Dataset(x, x[:, 0] > 0, x[:9], x[:9, 0] > 0, clients=x[:, 1] > 0))
+    found = fl.search(table, fl.Recipe(rounds=2), ["fedprox", "fedavgm", "fedlc"], budget=2)
+    assert {"fedprox", "fedavgm", "fedlc"} <= set(found.trials["algorithm"])
+    assert "linear" in set(found.trials["model"])
+    assert "--model mlp" in fl.recommend(table, fl.Recipe(rounds=2)).options
+
+
+def test_a_personalised_choice_says_so():
+    skewed = fl.Federation(fl.load("digits"), fl.partition.Labels(2), 5)
+    found = fl.search(skewed, fl.Recipe("mlp:8", rounds=2, local_epochs=1), ["fedper"], budget=2)
+    assert found.algorithm.name == "fedper"
+    assert "It is personalised" in found.verdict
+
+
+def test_a_fixed_setting_is_not_merged_with_an_open_one():
+    with pytest.raises(fl.InputError, match="both called"):
+        fl.search(DIGITS, SLOW, ["fedprox", fl.FedProx(mu=fl.FedProx().mu)])
