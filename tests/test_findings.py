@@ -237,6 +237,7 @@ def test_09(study):
         f"Switzerland loses {plain['alone'] - plain['FedAvg']:.1f} points with FedAvg",
         "scores {:.0f} alone, {:.0f} with FedAvg and {:.0f} with FedPer".format(*balanced),
     )
+    says("README", "by {:+.1f} points (95% interval {:+.1f} to {:+.1f})".format(*auc.iloc[-1]))
     assert (heart.against_flamby(study).diff(axis=1)["FLamby"].abs() < 3).all()
 
 

@@ -130,6 +130,9 @@ def test_the_default_against_the_yardsticks(study):
         f"by {-boosting['AUC']['covid tests']:.1f} points on the COVID-19 tests",
         f"only {lead(models, 'AUC', real.DEFAULT, 'linear').mean():.1f} points of AUC behind",
     )
+    readme = (common.ROOT / "README.md").read_text(encoding="utf-8")
+    assert f"On {len(within)} real federations" in readme
+    assert f"alone by {alone['AUC'].mean():.1f} points of AUC" in readme
     assert [np.sign(own.mean()) for own in alone.values()] == [1, 1, 1, -1]
     assert not any(map(holds_zero, alone.values()))
     assert all(map(holds_zero, [unseen, boosting["score"], boosting["AUC"]]))
