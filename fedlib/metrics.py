@@ -141,7 +141,9 @@ def estimate(
     """`found` are log-probabilities. Where each of the `folds` had its own model, say so."""
     samples = _effective_n(np.bincount(labels), metric)
     if metric == "auc":
-        return Estimate(metric, *_auc(labels, found, np.broadcast_to(folds, len(labels))), samples)
+        folds = np.broadcast_to(folds, len(labels))
+        samples = min(samples, _ranked_n(labels, folds))
+        return Estimate(metric, *_auc(labels, found, folds), samples)
     if metric == "loss":
         losses = -found[np.arange(len(labels)), labels].astype(float)
         return Estimate(metric, losses.mean(), (losses - losses.mean()) / samples, samples)
@@ -183,6 +185,18 @@ def _effective_n(class_counts: np.ndarray, metric: str) -> float:
         return counts.sum()
     balanced = len(counts) ** 2 / (1 / counts).sum()
     return 0.75 * balanced if metric == "auc" else balanced  # exact for a model that guesses
+
+
+def _ranked_n(labels: np.ndarray, folds: np.ndarray) -> float:
+    """Only folds of several classes rank anything, and a handful of rows make fewer pairs still."""
+    counts = np.array(
+        [np.bincount(labels[folds == k], minlength=labels.max() + 1) for k in np.unique(folds)]
+    )
+    mixed = counts[np.count_nonzero(counts, axis=1) > 1]
+    if not len(mixed):
+        return math.inf  # there is no AUC
+    pairs = (mixed * (mixed.sum(1, keepdims=True) - mixed)).sum(0)
+    return min(sum(_effective_n(own, "auc") for own in mixed), pairs[pairs > 0].min())
 
 
 def interval(labels: np.ndarray, found: np.ndarray, metric: str) -> Interval:

@@ -122,7 +122,7 @@ class Joining(fl.Job):
     pinned = True
 
     def specification(self):
-        return super().specification() | {"method": ["baselines", 1]}
+        return super().specification() | {"method": ["baselines", 2]}
 
     def work(self, simulation, path, result, progress):
         run = fl.train(self.federation, self.algorithm, self.recipe, self.seed, progress=False)

@@ -73,7 +73,7 @@ def test_log_loss_alone_decides_nothing(auc, loss, words):
     ends = {"": 0, "_low": -1, "_high": 1}
     gains = {"auc_gain": auc, "loss_gain": loss}
     row = {name + end: gain + arm for name, gain in gains.items() for end, arm in ends.items()}
-    assert verdict(pd.Series(row)).startswith(words)
+    assert verdict(pd.Series(row | {"test_samples": 9})).startswith(words)
 
 
 def sites(sizes):
@@ -131,3 +131,54 @@ def test_the_report_needs_nothing_else_and_keeps_names_as_text(tmp_path):
     assert [image["src"][:10] for image in page.find_all("img")] == ["data:image"] * 2
     assert all(text in page.text for text in [*names, "<i>x", "<u>", *table["verdict"]])
     assert names[0] in BeautifulSoup(table._repr_html_(), "html.parser").text
+
+
+def test_intervals_cover_at_sites_of_eight_rows():
+    rng, y, folds = np.random.default_rng(0), np.arange(8) % 2, np.arange(8) % 5
+    guesses = [
+        metrics.estimate(y, as_answers(rng.normal(size=8)), "auc", folds) for _ in range(400)
+    ]
+    _, low, high = np.array(list(map(metrics.Estimate.lead_over, guesses[::2], guesses[1::2]))).T
+    assert np.mean((low < 0) & (high > 0)) > 0.92
+    _, low, high = np.array([guess.interval() for guess in guesses]).T
+    assert np.mean((low < 0.5) & (high > 0.5)) > 0.92
+
+
+def test_a_site_is_never_judged_on_other_sites_rows():
+    rows = sites({"a": 40, "b": 40})
+    run = fl.train(fl.Federation(fl.load(rows, rows.drop(columns="client"))), recipe=QUICK)
+    with pytest.raises(fl.InputError, match="names none of them"):
+        fl.baselines(run)
+
+
+@pytest.mark.filterwarnings("ignore:site")
+def test_the_report_tells_of_sites_that_only_train_or_only_test(tmp_path):
+    train, test = sites({"a": 60, "untested": 60}), sites({"a": 30, "stranger": 7})
+    run = fl.train(fl.Federation(fl.load(train, test)), recipe=QUICK)
+    table = fl.report(run, tmp_path / "report.html")
+    assert table["verdict"]["untested"] == "cannot tell: no rows to test on"
+    assert "7 test rows are left out" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("most_retrained", [20, 0])
+def test_no_rival_has_seen_the_rows_that_judge_it(most_retrained, monkeypatch):
+    monkeypatch.setattr(rivals, "MOST_CLIENTS_RETRAINED", most_retrained)
+    noise = np.random.default_rng(0).normal(size=(160, 61))
+    data = fl.Dataset(noise[:, 1:], noise[:, 0] > 0, clients=np.arange(160) % 2)
+    table = fl.baselines(fl.train(fl.Federation(data), recipe=QUICK))
+    assert table["auc_alone"].max() < 0.75
+
+
+@pytest.mark.filterwarnings("ignore:.*an id")
+def test_the_pooled_rival_is_pooled_and_only_people_widen_the_intervals():
+    def width(rows, **reading):
+        run = fl.train(fl.Federation(fl.load(rows, people, **reading)), recipe=QUICK)
+        assert rivals._with_rivals(run, {})["pooled"].federation.sizes.tolist() == [len(rows)]
+        table = fl.baselines(run)
+        return (table["auc_federated_high"] - table["auc_federated_low"]).iloc[-1]
+
+    people = sites({"a": 100, "b": 100}).rename_axis("visitor").reset_index()
+    copies = pd.concat([people] * 4)
+    once = width(people, ignore=["visitor"])
+    assert width(copies, ignore=["visitor"]) == pytest.approx(once, rel=0.1)
+    assert width(copies, group_column="visitor") == pytest.approx(2 * once, rel=0.2)

@@ -54,9 +54,8 @@ def test_different_work_gets_different_lines_and_seeds_share_one():
 
 def test_confusion_and_clients_keep_names_as_text(tmp_path):
     x, y = np.eye(3)[np.arange(60) % 3], AWKWARD * 20
-    run = fl.train(
-        fl.Federation(fl.Dataset(x, y, x, y, clients=sorted(y))), recipe=fl.Recipe(rounds=9)
-    )
+    data = fl.Dataset(x, y, x, y, clients=sorted(y), test_clients=sorted(y))
+    run = fl.train(fl.Federation(data), recipe=fl.Recipe(rounds=9))
     assert run.confusion.to_numpy().tolist() == (20 * np.eye(3)).tolist()
     for figure in (
         fl.plots.confusion(run),

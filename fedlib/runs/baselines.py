@@ -34,9 +34,9 @@ class Verdicts(NamedTable):
             "verdict": self["verdict"].tolist(),
             "rows": self["test_samples"].tolist(),
             "AUC alone": cells("auc_alone", "{:.1f}", 100),
-            "AUC gain": cells("auc_gain", "{:+.1f} ({:+.1f} to {:+.1f})", 100),
+            "AUC gain": cells("auc_gain", "{:+z.1f} ({:+z.1f} to {:+z.1f})", 100),
             "loss alone": cells("loss_alone", "{:.3f}", 1),
-            "loss saved": cells("loss_gain", "{:+.3f} ({:+.3f} to {:+.3f})", 1),
+            "loss saved": cells("loss_gain", "{:+z.3f} ({:+z.3f} to {:+z.3f})", 1),
         }
         return pd.DataFrame(shown, self.index.rename(None))
 
@@ -80,7 +80,7 @@ def judge(run: Run, answers: rivals.Answers) -> Verdicts:
 
 def _repeats(run: Run) -> np.ndarray:
     """For each client, how many rows the person behind a row has, on average."""
-    groups, owners = run.federation.dataset.together(), run.federation.assignment[1]
+    groups, owners = run.federation.dataset.groups, run.federation.assignment[1]
     if groups is None:
         return np.ones(owners.max() + 1)
     sizes = pd.Series(groups).groupby([owners, groups]).transform("size")
@@ -140,8 +140,10 @@ def _mean(intervals: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def verdict(row: pd.Series) -> str:
     """The AUC decides, since knowing a client's base rate is enough to lower its log loss."""
+    if not row["test_samples"]:
+        return "cannot tell: no rows to test on"
     if math.isnan(row["auc_gain"]):
-        return "cannot tell: too few of a second class"
+        return "cannot tell: too few rows of a second class to rank"
     ranks_better, ranks_worse = row["auc_gain_low"] > 0, row["auc_gain_high"] < 0
     if ranks_better and row["loss_gain"] >= 0:
         return "gains"

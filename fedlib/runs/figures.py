@@ -32,9 +32,14 @@ def gains(table: pd.DataFrame) -> Figure:
             ax.plot(unit * table[name], rows, "o", markersize=5 if len(rows) < 40 else 2)
             ax.set(xlabel=f"{label} by joining", ylim=(len(rows) - 0.5, -0.5))
         named = rows[:: -math.ceil(len(rows) / 40)][::-1]
-        names = [str(name)[:30] for name in table.index[named]]
+        names = [_shortened(str(name)) for name in table.index[named]]
         axes[0].set_yticks(named, map(style.literal, names))
     return figure
+
+
+def _shortened(name: str) -> str:
+    """Long names tend to differ at their ends."""
+    return name if len(name) <= 30 else f"{name[:14]}…{name[-15:]}"
 
 
 def calibration(labels: np.ndarray, found: np.ndarray, class_names: tuple[str, ...]) -> Figure:
@@ -44,7 +49,7 @@ def calibration(labels: np.ndarray, found: np.ndarray, class_names: tuple[str, .
     said = np.exp(found[np.arange(len(labels)), claimed])
     bins = np.array_split(said.argsort(), np.clip(len(said) // 30, 1, 10))
     means = 100 * np.array([(said[own].mean(), (labels == claimed)[own].mean()) for own in bins])
-    what = style.literal(class_names[1][:30]) if is_binary else "the likeliest class"
+    what = style.literal(_shortened(class_names[1])) if is_binary else "the likeliest class"
     with style.panels(size=(4, 3.6)) as (figure, [ax]):
         ax.plot([0, means.max()], [0, means.max()], color="grey", linewidth=0.8)
         ax.plot(*means.T, "o-")

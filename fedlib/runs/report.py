@@ -34,11 +34,12 @@ img { max-width: 100% }
 READING = (
     'A client "gains" or "loses" where its AUC clearly differs and its log loss agrees. "Cannot '
     'tell" means that its rows do not settle the matter, and not that it gains nothing. Going '
-    "alone is given the best of several models, picked with hindsight."
+    "alone is given the best of several models, picked with hindsight. Its score is uncertain too, "
+    "so an interval can reach further than that score seems to allow."
 )
 CALIBRATION = (
-    "The federation's answers on rows that it had not trained on, grouped from the least sure to "
-    "the surest. Near the grey line, its probabilities can be taken at their word."
+    "The federation's answers on rows that it had not trained on, grouped by the probability that "
+    "it gave. Near the grey line, its probabilities can be taken at their word."
 )
 
 
@@ -53,8 +54,13 @@ def report(run: Run, path: str | os.PathLike, **options: Any) -> Verdicts:
     counts = table["verdict"].iloc[:-1].value_counts().rename("clients").to_frame()
     about = (
         "Does each client get a better model by training with the others? This is judged on "
-        f"{len(answers.labels):,} rows of the data ({sources.name_of(run.federation.data)})."
+        f"{len(answers.labels):,} rows of the data ({sources.name_of(run.federation.data)}), each "
+        "by models that did not train on it. The federation trained the model "
+        f"'{run.recipe.model_name}' with the algorithm '{run.algorithm.name}'."
     )
+    strangers = len(data.y_test) - len(run.tested)
+    if run.federation.names_test_clients and strangers:
+        about += f" {strangers:,} test rows are left out, since their clients did not train."
     overall = f"The verdict for the clients as a whole: {table['verdict'].iloc[-1]}."
     calibration = figures.calibration(answers.labels, answers.by_way["federated"], data.class_names)
     sections = [
@@ -80,14 +86,14 @@ def _profile(run: Run) -> pd.DataFrame:
     counts, data = run.federation.label_counts, run.federation.dataset
     shares = counts.div(counts.sum(axis=1), axis=0)[counts.sum().nlargest(10).index]
     table = shares.map("{:.0%}".format).add_prefix("class ")
-    table.insert(0, "rows", counts.sum(axis=1))
+    table.insert(0, "training rows", counts.sum(axis=1))
     if isinstance(data.preparation, Table):
         x = pd.DataFrame(data.tensors[0].numpy())
         means, usual = x.groupby(run.federation.assignment[1]).mean(), x.mean()
         oddest = ((means - usual) / x.std()).abs().fillna(0).idxmax(axis=1)
         names = data.preparation.inputs
-        table["most unusual input, and its mean"] = [
-            f"{names[column]}: {means[column][client]:.4g}, against {usual[column]:.4g} overall"
+        table["most unusual input (a yes counts as 1)"] = [
+            f"{names[column]} averages {means[column][client]:.4g}; overall {usual[column]:.4g}"
             for client, column in oddest.items()
         ]
     return table.rename_axis(index=None, columns=None)

@@ -18,6 +18,7 @@ from fedlib.data.preparation import to_pixels
 from fedlib.display import bar
 from fedlib.engine.randomness import Draw, derived_seed
 from fedlib.ensemble import MEMBERS
+from fedlib.errors import InputError
 from fedlib.partition import ById
 from fedlib.runs.training import Run, train
 
@@ -51,7 +52,16 @@ def uses_folds(federation: Federation) -> bool:
 
 def answers(run: Run, **options: Any) -> Answers:
     """The run's own test rows are the first fold. The `options` go to `train`."""
+    if not isinstance(run, Run):
+        raise InputError(f"give the run that `train` returned, not a {type(run).__name__}")
     federation = run.federation
+    if federation.pooled:
+        raise InputError("a pooled run has no clients to judge")
+    if federation.names_clients and not federation.names_test_clients:
+        raise InputError(
+            "each client must be judged on its own rows, but the test set names none of them; "
+            "add its clients, or give no test set"
+        )
     runs = _with_rivals(run, options)
     each = [_tested(runs, 0)]
     is_crowded = len(federation.sizes) > MOST_CLIENTS_RETRAINED
