@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from IPython.display import HTML
 from PIL import Image
 
 import fedlib as fl
 from fedlib.data.readers import table_files
+from fedlib.display import as_html
 from fedlib.errors import check_choice
 from fedlib.runs import folders
 
@@ -78,3 +80,9 @@ def folder_for(run):
     folder = folders.choose((run.federation, run.algorithm, run.recipe, run.seed), None)
     print(f"The run's folder is {folder}, in the repository.")
     return ROOT / folder
+
+
+def preview(answers, rows=10):
+    """With files' names in full, and no name typeset as a formula."""
+    title = f"The first {min(rows, len(answers))} of {len(answers):,} answers"
+    return HTML(as_html(title, answers.head(rows).round(3), index=False))
