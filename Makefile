@@ -23,8 +23,6 @@ kernels: $(READY)  ## Train notebook 06's missing full-size runs, the most wante
 	$(BIN)/python notebooks/kernel_study.py $(MINUTES)
 
 lab: $(READY)
-	mkdir -p .venv/share/jupyter/lab/settings
-	cp notebooks/lab-settings.json .venv/share/jupyter/lab/settings/overrides.json
 	$(BIN)/jupyter lab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks/01_federations.ipynb $(ARGS)
 
 bench: $(READY) .peers/.installed

@@ -24,9 +24,9 @@ def test_resnets_are_torchvisions(name):
     torch.testing.assert_close(ours(x), theirs(x))
 
 
-@pytest.mark.parametrize("name", fl.models.BY_NAME)
+@pytest.mark.parametrize("name", ["cnn", "small-cnn", "mlp", "resnet18", "resnet34"])
 @pytest.mark.parametrize("shape", [(1, 8, 8), (1, 28, 28), (3, 16, 16), (3, 84, 200), (4, 2, 5)])
-def test_every_model_fits_every_shape(name, shape):
+def test_every_model_for_images_fits_every_shape(name, shape):
     model = fl.Network(name, width=8, head=True).build(5, shape)
     assert model(torch.rand(2, *shape)).shape == (2, 5)
     assert model[-1].in_features == 256
