@@ -50,20 +50,27 @@ def specification(
     is_users = not sources.is_built_in(federation.data)
     if is_validated and is_users and federation.source.groups is not None:
         whole["people"] = describe(federation.source.groups)
-    # Each of these marks the runs whose results differ from an earlier release's, and no others.
+    return whole | _marks(federation, algorithm, recipe, model)
+
+
+def _marks(
+    federation: Federation, algorithm: FedAvg, recipe: Recipe, model: nn.Module | Network
+) -> Specification:
+    """Each marks the runs whose results differ from an earlier release's, and no others."""
+    marks: Specification = {}
     if recipe.standardise and _holds_numbers(federation) and federation.source.needs_scaling:
-        whole["scaled"] = True
+        marks["scaled"] = True
     if decides_by_prior(algorithm, recipe):
-        whole["decision"] = "by prior"
+        marks["decision"] = "by prior"
     if not is_built_in(algorithm):
-        whole["hooks"] = 3
+        marks["hooks"] = 3
     if isinstance(model, nn.Module) and _needs_plain_steps(model, federation.dataset):
-        whole["layers"] = 2
+        marks["layers"] = 2
     if isinstance(model, nn.Module) and any(map(gradient_hooks, model.parameters())):
-        whole["gradient hooks"] = describe(list(map(gradient_hooks, model.parameters())))
+        marks["gradient hooks"] = describe(list(map(gradient_hooks, model.parameters())))
     if isinstance(algorithm, FedPer) and _keeps_a_norm(algorithm, model, federation):
-        whole["personal"] = 2
-    return whole
+        marks["personal"] = 2
+    return marks
 
 
 def synonyms(whole: Specification, federation: Federation) -> list[Specification]:
