@@ -30,6 +30,7 @@ def gains(table: pd.DataFrame) -> Figure:
             ax.axvline(0, color="grey", linewidth=0.8)
             ax.hlines(rows, unit * table[f"{name}_low"], unit * table[f"{name}_high"], alpha=0.5)
             ax.plot(unit * table[name], rows, "o", markersize=5 if len(rows) < 40 else 2)
+            ax.locator_params("x", nbins=5)
             ax.set(xlabel=f"{label} by joining", ylim=(len(rows) - 0.5, -0.5))
         named = rows[:: -math.ceil(len(rows) / 40)][::-1]
         names = [_shortened(str(name)) for name in table.index[named]]
