@@ -21,12 +21,9 @@ from fedlib.errors import InputError
 FEW = 5  # distinct numbers, beside which any word is one more code
 HANDFUL = 12  # distinct numbers, beside which a rank such as 3+ is
 MANY = 20  # distinct values, which may be ids
-MOST_CLASSES = 100
 RANK = r"^[<>≤≥]=? ?\d+$|^\d+ ?(\+|- ?\d+$|or |(st|nd|rd|th)$)|^\d[A-Da-d]$"
 FRACTION = r"\d[.,]\d*[1-9]"
 CODE = r"^\D*\d[\d-]*$|^[\da-fA-F-]{8,}$"
-TOTAL = r"(?i)\W*((sub|grand) ?)?(totals?|sum)\b.*"
-ANSWERS = ({"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"})
 
 # Names are matched as lower-case words: PatientID and patient_id are both "patient id".
 PEOPLE = "patient|subject|subj|person|participant|respondent|customer|user|member|student|employee"
@@ -43,7 +40,6 @@ WORDS_IN_ID = r"\w*(a|o|b|lip|val|sol|ac|ov|gr|br|lu|qu|hum)id"  # paid, thyroid
 THING = rf"case|record|sample|family|household|animal|child|idcode|(?!{WORDS_IN_ID}$)\w+id"
 ROW_NUMBER = "index|idx|row|no|nr|#"
 KINDS_OF_THING = r".*\b(type|category|status|diag\w*|dx\d*|icd\d*|zip\w*|post ?code)\b.*"
-COUNT = r"(.* )?(los|stay|days|nights|hours|count|visits)|(n|num|number of|time in|days) .*"
 
 # How like an id a column is, from most to least. The first three are notes in a schema.
 A_PERSON = "it looks like a person's id"
@@ -85,20 +81,20 @@ class _Seen:
 
     def __init__(self, sheets: Sequence[Sheet], name: str) -> None:
         self.name = name
-        self.words = _words(name)
+        self.words = words_of(name)
         self.sheets = [sheet for sheet in sheets if name in sheet]
         self.cells = [sheet.cells(name).drop_null() for sheet in self.sheets]
         self.distinct = [cells.without(own.unique(), MISSING).drop_null() for own in self.cells]
         self.sample = joined([values[:2000] for values in self.distinct]).unique()
         self.count = max(len(self.sample), *map(len, self.distinct))
         self.rows = sum(map(len, self.cells))
-        self.kind = _kind(self.sample)
+        self.kind = kind_of(self.sample)
 
     def is_named(self, pattern: str) -> bool:
         return bool(re.fullmatch(pattern, self.words))
 
 
-def _words(name: str) -> str:
+def words_of(name: str) -> str:
     return re.sub(r"[\s_.-]+|(?<=[a-z])(?=[A-Z])", " ", name).lower().strip()
 
 
@@ -143,7 +139,7 @@ def _input(seen: _Seen, likeness: str) -> Column:
 
 
 def _categories(seen: _Seen) -> Column:
-    counts = _merged(_without_marks(cells.count_names(joined(seen.cells))))[0]
+    counts = with_spellings_merged(without_marks(cells.count_names(joined(seen.cells))))[0]
     common = [name for name, count in counts.most_common(MOST_CATEGORIES) if count >= FEWEST_ROWS]
     common.sort(key=lambda name: (name.casefold(), name))
     return Column(seen.name, kind="category", categories=tuple(common))
@@ -154,7 +150,7 @@ def _check_alike(seen: _Seen) -> None:
     examples = {}
     for sheet, values in zip(seen.sheets, seen.distinct, strict=True):
         sample = cells.as_text(values[:200])
-        if len(seen.sheets) > 1 and (kind := _kind(sample)):
+        if len(seen.sheets) > 1 and (kind := kind_of(sample)):
             if kind == "number":
                 examples[_unit(sample)] = f"{values[0].as_py()!r} in {sheet.source}"
             elif not _units(sample):
@@ -165,7 +161,7 @@ def _check_alike(seen: _Seen) -> None:
         raise Misfit(f"{problem}; {advice}", seen.name)
 
 
-def _kind(values: pa.Array) -> str:
+def kind_of(values: pa.Array) -> str:
     """What most of these distinct values are. Reading refuses the rest. "" if there are none."""
     if cells.plain_numbers(values) is not None:
         return "number" if len(values) else ""
@@ -207,7 +203,7 @@ def _formats(distinct: list[pa.Array]) -> tuple[str, ...]:
     return tuple(sorted(set.intersection(*fitting) or set.union(*fitting))) if fitting else ()
 
 
-def _without_marks(counts: Counter[str]) -> Counter[str]:
+def without_marks(counts: Counter[str]) -> Counter[str]:
     """Those of a gap. Beside other words "none" is a word, and beside "+" so is "-"."""
     marks = {"", *MISSING}
     if any(name.lower() not in marks and re.search(r"[^\d.-]", name) for name in counts):
@@ -216,7 +212,7 @@ def _without_marks(counts: Counter[str]) -> Counter[str]:
     return Counter({name: counts[name] for name in values})
 
 
-def _merged(counts: Counter[str]) -> tuple[Counter[str], list[str]]:
+def with_spellings_merged(counts: Counter[str]) -> tuple[Counter[str], list[str]]:
     meant, doubtful = cells.merge_spellings(counts)
     merged = Counter[str]()
     for name, count in counts.items():
@@ -320,108 +316,3 @@ def _warn_of_likeness(name: str, likeness: str, fate: str) -> None:
     if likeness:
         advice = "if it tells people apart, give it as group_column"
         warnings.warn(f"{name!r} looks like an id, but {fate}; {advice}", stacklevel=2)
-
-
-def infer_label(sheets: Sequence[Sheet], name: str, is_coded: bool) -> Column:
-    """Named in `categories`, its values are classes whatever they look like."""
-    advice = f"if these are classes, name {name!r} in `categories`"
-    written = cells.count_names(joined([sheet.cells(name) for sheet in sheets]))
-    unsure = _may_mean_no_label(written)
-    labels = _without_marks(written)
-    for mark in unsure:
-        labels[mark] = written[mark] if is_coded else 0
-    counts, doubtful = _merged(+labels)
-    if not counts:
-        raise Misfit(f"no row has a label in the column {name!r}", name)
-    is_numbered = all(re.fullmatch(r"0|-?[1-9]\d*", value) for value in counts)
-    classes = tuple(sorted(counts, key=int if is_numbered else str))
-    label = Column(name, "label", "category", categories=classes)
-    if is_coded:
-        return label
-    if unsure:
-        label = replace(label, missing=tuple(unsure))
-        warnings.warn(f"{name!r}: {unsure} are taken to mean no label; {advice}", stacklevel=2)
-    numbered = [Schema((label,)).read_labels(sheet) for sheet in sheets]
-    doubtful = doubtful or _synonyms(classes, [] if is_numbered else numbered)
-    if doubtful:
-        problem = f"has {doubtful}, which may spell a class in several ways; spell each one way"
-        raise Misfit(f"the label {name!r} {problem}, or, {advice}", name)
-    if _is_measurement(name, counts):
-        raise Misfit(
-            f"the label {name!r} has {len(counts):,} values, such as {list(classes[:3])}: counts "
-            f"or measurements, or too many for classes, and fedlib only classifies; {advice}",
-            name,
-        )
-    _check_for_totals(sheets, label, numbered, advice)
-    return label
-
-
-def _may_mean_no_label(written: Counter[str]) -> list[str]:
-    """The marks of a gap that could also be classes."""
-    labels = _without_marks(written)
-    marks = {"none", "missing"}
-    if any(map(str.isalpha, labels)):
-        marks = {"na", "missing"}
-    if len(labels) > 2 and sum(name.startswith("-") for name in labels) == 1:
-        marks.add("-1")
-    return [name for name in written if name.lower() in marks]
-
-
-def _synonyms(classes: Sequence[str], numbered: list[np.ndarray]) -> list[str]:
-    """Yes and no said in two ways, or the classes of a file that shares none with the others."""
-    yes, no = ([name for name in classes if name.lower() in words] for words in ANSWERS)
-    if len(yes) > 1 and len(no) > 1:
-        return yes + no
-    held = [np.unique(own[own >= 0]).tolist() for own in numbered]
-    files = Counter(label for own in held for label in own)
-    for own in held:
-        if 1 < len(own) < len(classes) - 1 and all(files[label] == 1 for label in own):
-            return list(classes)
-    return []
-
-
-def _is_measurement(name: str, counts: Counter[str]) -> bool:
-    """Numbers are classes if they are a few whole ones, or count from 0 or 1 and are about even."""
-    rows = counts.total()
-    if len(counts) > min(max(MOST_CLASSES, rows / 20), max(10, rows / 3)):
-        return True
-    values = pa.array(counts, pa.large_string())
-    if len(counts) <= 2 or _kind(values) == "category":
-        return False
-    if matches(values, FRACTION).any() or re.fullmatch(COUNT, _words(name)):
-        return True
-    if len(counts) <= 10:
-        return False
-    numbered = any(set(counts) == {str(k + start) for k in range(len(counts))} for start in (0, 1))
-    sizes = np.array(list(counts.values()))
-    return not numbered or sizes.var() > 2 * sizes.mean() + (sizes.mean() / 2) ** 2
-
-
-def _check_for_totals(
-    sheets: Sequence[Sheet], label: Column, numbered: list[np.ndarray], advice: str
-) -> None:
-    """Refuse a class that only odd rows have, and a last or rare row that says it is a total."""
-    pairs = [(s.take(y >= 0), y[y >= 0]) for s, y in zip(sheets, numbered, strict=True)]
-    usual = np.concatenate([y[~_are_odd(sheet, label, y)] for sheet, y in pairs])
-    sizes = np.bincount(usual, minlength=len(label.categories))
-    for sheet, y in pairs:
-        titles = sheet.frame.iloc[:, 0]
-        for position in [*np.flatnonzero(sizes[y] < FEWEST_ROWS), *range(len(y))[-1:]]:
-            title = titles.iloc[position]
-            is_total = re.fullmatch(TOTAL, str(title)) and titles.isin([title]).sum() < FEWEST_ROWS
-            if is_total or not sizes[y[position]]:
-                problem = "looks like a total or a note or header, and no class; remove the row"
-                raise sheet.misfit(label.name, position, f"{problem}, or, {advice}")
-
-
-def _are_odd(sheet: Sheet, label: Column, y: np.ndarray) -> np.ndarray:
-    """The rows that repeat the header, or are alone in their class and half empty or at an end."""
-    alone = np.flatnonzero(np.bincount(y)[y] == 1)
-    is_bare = 2 * sheet.frame.iloc[alone].count(axis=1).to_numpy() <= len(sheet.names)
-    is_at_an_end = np.isin(alone, [0, len(y) - 2, len(y) - 1]) & (len(y) > HANDFUL)
-    odd = y == cells.look_up([label.name], label.categories)[0]
-    names = set(sheet.names)
-    repeated = [len(names & set(map(str, row))) for row in sheet.frame[odd].to_numpy()]
-    odd[odd] = np.array(repeated) > len(names) / 2
-    odd[alone[is_bare | is_at_an_end]] = True
-    return odd

@@ -15,6 +15,7 @@ from fedlib.data.names import Reading
 from fedlib.data.rows import Rows, by_split
 from fedlib.data.tables import cells, inference, sheets
 from fedlib.data.tables.cells import column_key
+from fedlib.data.tables.classes import infer_label
 from fedlib.data.tables.schema import FEWEST_ROWS, MOST_CATEGORIES, Column, Schema
 from fedlib.data.tables.sheets import Misfit, Sheet
 from fedlib.errors import InputError
@@ -76,7 +77,7 @@ def _given_columns(files: list[Sheet], reading: Reading) -> list[Column]:
     ignored = set(map(column_key, reading.ignore))
     label = names.find_labels(source, present, reading)
     is_coded = names.find(source, reading.categories, [label]) is not None
-    given = [inference.infer_label(files, label, is_coded)]
+    given = [infer_label(files, label, is_coded)]
     client = names.find_clients(source, present, reading, needed=True)
     if client and (reading.client_column or column_key(client) not in ignored):
         given.append(Column(client, "client"))
