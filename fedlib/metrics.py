@@ -204,13 +204,6 @@ def interval(labels: np.ndarray, found: np.ndarray, metric: str) -> Interval:
     return estimate(labels, found, metric).interval()
 
 
-def paired_interval(
-    labels: np.ndarray, found: np.ndarray, other: np.ndarray, metric: str
-) -> Interval:
-    """One model's lead over another on the same samples, and its 95% interval."""
-    return estimate(labels, found, metric).lead_over(estimate(labels, other, metric))
-
-
 def margin(first: float, second: float, class_counts: np.ndarray, metric: str) -> float:
     """Half the 95% interval of two scores' difference, where only the scores are known.
 

@@ -13,12 +13,16 @@ from sklearn.datasets import load_wine
 from torch import nn
 
 import fedlib as fl
-from fedlib.metrics import interval, paired_interval
+from fedlib.metrics import estimate, interval
 
 from support import blobs, patients, small_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:no test set")
 ROLES = {"label_column": "diagnosis", "client_column": "hospital"}
+
+
+def paired_interval(labels, found, other, metric):
+    return estimate(labels, found, metric).lead_over(estimate(labels, other, metric))
 
 
 @pytest.mark.parametrize("classes", [2, 3])
